@@ -1,0 +1,70 @@
+"""Export, verify, run and benchmark medical image denoisers.
+
+Names are imported on first use, so that `import toolkit` loads neither torch nor a runtime.
+"""
+
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, VerificationError
+
+if TYPE_CHECKING:
+    from toolkit.bench.benchmark import benchmark
+    from toolkit.denoiser import Denoiser, load
+    from toolkit.environment import doctor
+    from toolkit.evaluation import evaluate
+    from toolkit.export.artifact import export_model
+    from toolkit.images.image import Image, read
+    from toolkit.models import list_models
+    from toolkit.series import denoise
+    from toolkit.train.loop import train_model
+    from toolkit.verification import verify
+
+__version__ = "0.1.0"
+
+# Both runtimes report usage unless they are stopped before they load. OpenVINO has no switch, but
+# uses a stub when its telemetry package cannot be imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+
+_HOMES = {
+    "Denoiser": "denoiser",
+    "Image": "images.image",
+    "benchmark": "bench.benchmark",
+    "denoise": "series",
+    "doctor": "environment",
+    "evaluate": "evaluation",
+    "export_model": "export.artifact",
+    "list_models": "models",
+    "load": "denoiser",
+    "read": "images.image",
+    "train_model": "train.loop",
+    "verify": "verification",
+}
+
+__all__ = [
+    "Denoiser",
+    "Image",
+    "ToolkitError",
+    "ToolkitWarning",
+    "UnavailableError",
+    "VerificationError",
+    "benchmark",
+    "denoise",
+    "doctor",
+    "evaluate",
+    "export_model",
+    "list_models",
+    "load",
+    "read",
+    "train_model",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"toolkit.{_HOMES[name]}"), name)

@@ -1,0 +1,82 @@
+"""Bytes that are slow to make, kept on disk under a hash of all that they depend on."""
+
+import functools
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from toolkit.errors import ToolkitWarning
+
+LIMIT_BYTES = 2 * 2**30
+DIGEST_BYTES = 32
+SUFFIX = ".toolkit-cache"
+
+
+def folder() -> Path:
+    return Path(os.environ.get("TOOLKIT_CACHE") or platformdirs.user_cache_dir("denoise-toolkit"))
+
+
+def key(*parts: object) -> str:
+    """Hash `parts` with this package's source, so that no entry outlives the code that made it."""
+    return hashlib.sha256(repr((_source_sha256(), parts)).encode()).hexdigest()
+
+
+def get(name: str) -> bytes | None:
+    """Return an entry, or None if it is absent or damaged."""
+    path = folder() / (name + SUFFIX)
+    try:
+        with path.open("rb") as file:
+            digest, content = file.read(DIGEST_BYTES), file.read()
+    except OSError:
+        return None
+    with suppress(OSError):  # A read-only cache is still good.
+        os.utime(path)
+    return content if hashlib.sha256(content).digest() == digest else None
+
+
+def put(name: str, content: bytes) -> None:
+    try:
+        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryDirectory(dir=folder()) as scratch:
+            draft = Path(scratch, name)
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
+            draft.replace(folder() / (name + SUFFIX))
+    except OSError as error:
+        warnings.warn(
+            f"Cannot write the cache in {folder()} ({error.strerror}), so every start will be "
+            "slow. Set TOOLKIT_CACHE to a folder that you can write.",
+            ToolkitWarning,
+            stacklevel=2,
+        )
+    _evict()
+
+
+def get_or_make(name: str, make: Callable[[], bytes]) -> bytes:
+    content = get(name)
+    if content is None:
+        content = make()
+        put(name, content)
+    return content
+
+
+def _evict() -> None:
+    with suppress(OSError):  # Another process may be evicting too.
+        total = 0
+        for path in sorted(folder().glob("*" + SUFFIX), key=os.path.getmtime, reverse=True):
+            total += path.stat().st_size
+            if total > LIMIT_BYTES:
+                path.unlink()
+
+
+@functools.cache
+def _source_sha256() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

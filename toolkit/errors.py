@@ -1,0 +1,37 @@
+"""Errors whose messages are written for the user, and the warning category that goes with them."""
+
+import importlib
+from types import ModuleType
+
+
+class ToolkitError(Exception):
+    """A failure or refusal: the message names the cause and the next step."""
+
+
+class VerificationError(ToolkitError):
+    """An artifact does not compute what its model computes."""
+
+
+class UnavailableError(ToolkitError):
+    """A device or an optional package is missing on this machine."""
+
+
+class ToolkitWarning(UserWarning):
+    """The result is right, but the user should know how it came about."""
+
+
+def first_line(error: BaseException) -> str:
+    """Shorten a library's exception to something that fits inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".:") if lines else type(error).__name__
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(
+            f"{module} cannot be imported ({first_line(error)}).\n"
+            f'Install it from the toolkit checkout: pip install ".[{extra}]"'
+        ) from error
