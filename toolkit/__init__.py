@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from toolkit.denoiser import Denoiser, load
     from toolkit.environment import doctor
     from toolkit.evaluation import evaluate
-    from toolkit.export.artifact import export_model
+    from toolkit.exporting import export_model
     from toolkit.images.image import Image, read
     from toolkit.models import list_models
     from toolkit.series import denoise
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from toolkit.verification import verify
 
 __version__ = "0.1.0"
+DEFAULT_MODEL = "ct-dfds"
 
 # Both runtimes report usage unless they are stopped before they load. OpenVINO has no switch, but
 # uses a stub when its telemetry package cannot be imported.
@@ -36,7 +37,7 @@ _HOMES = {
     "denoise": "series",
     "doctor": "environment",
     "evaluate": "evaluation",
-    "export_model": "export.artifact",
+    "export_model": "exporting",
     "list_models": "models",
     "load": "denoiser",
     "read": "images.image",

@@ -5,7 +5,6 @@ import hashlib
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -57,12 +56,10 @@ def put(name: str, content: bytes) -> None:
     _evict()
 
 
-def get_or_make(name: str, make: Callable[[], bytes]) -> bytes:
-    content = get(name)
-    if content is None:
-        content = make()
-        put(name, content)
-    return content
+def is_writable() -> bool:
+    path = folder().absolute()
+    nearest = next(place for place in (path, *path.parents) if place.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def _evict() -> None:

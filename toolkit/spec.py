@@ -1,6 +1,7 @@
 """The record that travels with every checkpoint, ONNX file and engine. See docs/formats.md."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -10,10 +11,17 @@ from toolkit.errors import ToolkitError
 
 FORMAT_VERSION = 1
 METADATA_KEY = "toolkit.spec"
+INPUT = "image"
+OUTPUT = "denoised"
 MAX_SIDE = 2048
+GROUPS = "cache-sized groups"
+"""The rewrite that puts layers in Loops, which suits only a CPU."""
 
+Size = tuple[int, int]
 Shape = tuple[int, int, int, int]
 """Batch, channels, height, width."""
+
+Against = Literal["pytorch", "onnx"]
 
 
 class Deviation(Struct, frozen=True):
@@ -29,7 +37,7 @@ class Deviation(Struct, frozen=True):
 class Verification(Struct, frozen=True):
     """What a passed comparison measured."""
 
-    against: Literal["pytorch", "onnx"]
+    against: Against
     runtimes: tuple[str, ...]
     tolerance: float
     cases: tuple[Deviation, ...]
@@ -66,20 +74,18 @@ class Spec(Struct, frozen=True, kw_only=True):
     network: str
     arguments: dict[str, Any] = {}
     channels: int = 1
-    unit: Literal["HU", "relative"] = "HU"
+    unit: Literal["HU"] = "HU"
     range: tuple[float, float]
     normalize: tuple[float, float]
     multiple: int = 1
     min_side: int = 16
     max_side: int = MAX_SIDE
-    size: tuple[int, int] | None = None
+    size: Size | None = None
     batch: int | None = None
-    max_batch: int | None = None
     tile_overlap: int | None = None
     precision: Literal["fp32"] = "fp32"
     weights_sha256: str = ""
     graph_sha256: str | None = None
-    tuned_for: Literal["cpu", "cuda"] | None = None
     rewrites: tuple[str, ...] = ()
     verification: Verification | None = None
     engine: Engine | None = None
@@ -124,6 +130,18 @@ class Spec(Struct, frozen=True, kw_only=True):
                 f"{name} takes sides from {self.min_side} to {self.max_side} pixels, not "
                 f"{height}x{width}.\n{step}"
             )
+
+
+def as_size(res: int | Size | None) -> Size | None:
+    if res is None:
+        return None
+    height, width = res if isinstance(res, Iterable) else (res, res)
+    return int(height), int(width)
+
+
+def check_precision(precision: str) -> None:
+    if precision != "fp32":
+        raise ToolkitError(f"The precision {precision!r} is not supported.\nUse fp32.")
 
 
 class _Versioned(Struct):

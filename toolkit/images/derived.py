@@ -112,7 +112,9 @@ class DerivedSeries:
         dataset.SeriesInstanceUID = self.uid
         number = int(dataset.get("SeriesNumber") or 0)
         dataset.SeriesNumber = (number + SERIES_NUMBER_OFFSET) % 2**31
-        dataset.SeriesDescription = f"Denoised {dataset.get('SeriesDescription') or ''}"[:64].strip()
+        dataset.SeriesDescription = f"Denoised {dataset.get('SeriesDescription') or ''}"[
+            :64
+        ].strip()
         created = self.created
         offset = dataset.get("TimezoneOffsetFromUTC") or ""
         if re.fullmatch(r"[+-][01]\d[0-5]\d", offset):
@@ -127,9 +129,9 @@ def _drop_stale(dataset: Dataset) -> None:
         dataset.pop(keyword, None)
     for raw in list(dataset.elements()):
         # Vendors keep thumbnails in private sequences.
-        if raw.tag.is_private and raw.VR == "SQ":
-            if any("PixelData" in item for item in dataset[raw.tag].value):
-                del dataset[raw.tag]
+        items = dataset[raw.tag].value if raw.tag.is_private and raw.VR == "SQ" else ()
+        if any("PixelData" in item for item in items):
+            del dataset[raw.tag]
 
 
 def _append(dataset: Dataset, keyword: str, item: Dataset) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 import pydicom
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
+from pydicom.pixels.decoders.base import get_decoder
+from pydicom.pixels.utils import pixel_array
 
 from toolkit.errors import ToolkitError, first_line
 
@@ -49,7 +51,7 @@ class Slice:
     padding: tuple[int, int] | None
 
     def hu(self) -> NDArray[np.float32]:
-        return (self.stored * self.slope + self.intercept).astype(np.float32)
+        return np.asarray(self.stored * self.slope + self.intercept, np.float32)
 
     def is_padding(self, stored: NDArray[Any]) -> NDArray[np.bool_]:
         if self.padding is None:
@@ -90,12 +92,12 @@ def read_slice(path: Path) -> Slice:
     try:
         dataset = _open(path, pixels=True)
         syntax = dataset.file_meta.TransferSyntaxUID
-        if syntax in GPL_DECODED and not pydicom.pixels.get_decoder(syntax).is_available:
+        if syntax in GPL_DECODED and not get_decoder(syntax).is_available:
             raise ToolkitError(
                 f"{path} is compressed as {syntax.name}, whose decoder is under the GPL and "
                 'not installed.\nInstall it from the toolkit checkout: pip install ".[jpeg]"'
             )
-        stored = pydicom.pixels.pixel_array(dataset)
+        stored = pixel_array(dataset)
         if stored.shape != (dataset.Rows, dataset.Columns):
             raise ValueError(f"its pixels have the shape {stored.shape}")
         return Slice(dataset, stored, *_rescale(dataset), _padding(dataset))
@@ -145,7 +147,9 @@ def _is_dicom(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(132)
     # Without a preamble, a file starts with a tag of group 0002 or 0008.
-    return start[128:] == b"DICM" or start[:4] == b"\2\0\0\0" or start[:2] + start[3:4] == b"\10\0\0"
+    return (
+        start[128:] == b"DICM" or start[:4] == b"\2\0\0\0" or start[:2] + start[3:4] == b"\10\0\0"
+    )
 
 
 def _why_not_ct(dataset: Dataset) -> str | None:

@@ -37,7 +37,7 @@ def read_pairs(path: Path, exclude: Collection[str] = ()) -> list[Pairs]:
 
 def _read(file: Path) -> Pairs:
     try:
-        with np.lib.npyio.NpzFile(file) as arrays:
+        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as arrays:
             low, full = (np.array(arrays[key], np.float32, ndmin=3) for key in ("low", "full"))
     except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ToolkitError(f"{file} is not a pair file: {first_line(error)}.\n{LAYOUT}") from error

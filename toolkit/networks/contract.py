@@ -11,13 +11,18 @@ from toolkit.spec import Spec
 
 def describe(network: nn.Module, name: str, **fields: Any) -> Spec:
     """Make a Spec from the limits that `network` states as attributes, and from `fields`."""
-    multiple = getattr(network, "multiple", 1)
+
+    def stated(attribute: str) -> int | None:
+        value = getattr(network, attribute, None)
+        return value if isinstance(value, int) else None
+
+    multiple = stated("multiple") or 1
     return Spec(
         network=name,
-        channels=getattr(network, "channels", 1),
+        channels=stated("image_channels") or 1,
         multiple=multiple,
         min_side=max(16, multiple),
-        tile_overlap=getattr(network, "tile_overlap", None),
+        tile_overlap=stated("tile_overlap"),
         **fields,
     )
 
@@ -44,7 +49,11 @@ class Contract(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         h, w = image.shape[-2:]
         x = self.normalize(image)
-        y = self.network(F.pad(x, [0, self.padded(w) - w, 0, self.padded(h) - h], mode="reflect"))
+        padded = F.pad(x, [0, self.padded(w) - w, 0, self.padded(h) - h], mode="reflect")
+        y = self.network(padded)
+        # Cropping and broadcasting would hide a wrong shape.
+        if not torch.compiler.is_exporting() and y.shape != padded.shape:
+            raise ValueError(f"the network turned {tuple(padded.shape)} into {tuple(y.shape)}")
         # Adding the change, instead of undoing the scaling, keeps an identity network exact.
         denoised = image + (y[:, :, :h, :w] - x) * self.scale
         return torch.where((image < self.low) | (image > self.high), image, denoised)

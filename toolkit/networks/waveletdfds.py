@@ -86,7 +86,7 @@ class WaveletDFDSNet(nn.Module):
             for parameter in self.tail.parameters():
                 parameter.mul_(0.01)
 
-        self.channels = channels
+        self.image_channels = channels
         self.multiple = WINDOW * (2 if dwt else 1)
         swin_reach = WINDOW - 1 + (nt - 1) * WINDOW // 2 if nt else 0
         reach = 2 + STAGES * (max(2 * nc, swin_reach) + 1)

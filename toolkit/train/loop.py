@@ -76,11 +76,15 @@ def _untrained(recipe: Recipe) -> Contract:
 def _steps(model: Contract, sampler: PatchSampler, recipe: Recipe) -> Iterator[float]:
     network = model.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     criterion = DualDomainLoss(recipe.ssim_weight)
-    optimizer = torch.optim.Adam(network.parameters(), recipe.learning_rate, (0.9, 0.99), fused=True)
+    optimizer = torch.optim.Adam(
+        network.parameters(), recipe.learning_rate, (0.9, 0.99), fused=True
+    )
     warm_up = math.ceil(recipe.steps / 20)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer,
-        lambda step: min(1, (step + 1) / warm_up) * math.cos(math.pi / 2 * step / recipe.steps) ** 2,
+        lambda step: (
+            min(1, (step + 1) / warm_up) * math.cos(math.pi / 2 * step / recipe.steps) ** 2
+        ),
     )
     for step in range(recipe.steps):
         low, full = model.normalize(torch.from_numpy(sampler.batch()))

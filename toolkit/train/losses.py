@@ -18,5 +18,5 @@ class DualDomainLoss(nn.Module):
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         # Haar's LL is twice the local mean; halved, it has the image's scale.
         a, b = (self.dwt(image)[:, :1] / 2 for image in (output, target))
-        ssim = ssim_map(a, b, lambda x: F.avg_pool2d(x, SSIM_WINDOW, stride=1)).mean()
+        ssim: Tensor = ssim_map(a, b, lambda x: F.avg_pool2d(x, SSIM_WINDOW, stride=1)).mean()
         return F.l1_loss(output, target) + self.ssim_weight * (1 - ssim)

@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import toolkit  # This turns telemetry off before a test imports a runtime.
+from helpers import save_checkpoint, tiny_network
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOOLKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("TOOLKIT_DATA"):
+        pytest.skip("TOOLKIT_DATA is not set")
+    return Path(os.environ["TOOLKIT_DATA"], "data").resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small checkpoint whose every weight affects the output."""
+    return save_checkpoint(tmp_path_factory.mktemp("tiny") / "tiny.safetensors", tiny_network())
+
+
+@pytest.fixture(scope="session")
+def tiny_onnx(tiny):
+    return toolkit.export_model(tiny, tiny.with_name("dynamic.onnx")).path
+
+
+@pytest.fixture(scope="session")
+def tiny_fixed(tiny):
+    return toolkit.export_model(tiny, tiny.with_name("fixed.onnx"), res=(40, 56), batch=4).path
+
+
+@pytest.fixture(scope="session")
+def user_models():
+    return Path(__file__).with_name("user_models.py")
+
+
+@pytest.fixture(scope="session")
+def identity(user_models):
+    """Arguments of `toolkit.denoise` for a model that changes nothing."""
+    return {"model": f"{user_models}:Identity", "range": (-1024, 3071), "runtime": "torch"}

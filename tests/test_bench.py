@@ -1,0 +1,48 @@
+import json
+
+import pytest
+
+import toolkit
+from helpers import cli
+from toolkit.bench.published import published_for
+from toolkit.models import resolve
+
+
+def test_every_runtime_is_timed_plain_and_ours_or_says_why_not(tiny, tmp_path):
+    done = cli("bench", tiny, "--res", "48x64", "--runs", 3, "--json", tmp_path / "r.json")
+    assert done.returncode == 0, done.stderr
+    text = (tmp_path / "r.json").read_text()
+    result = json.loads(text)
+    (model,) = result["models"]
+    cases = {(c["runtime"], c["device"], c["variant"], c["precision"]): c for c in model["cases"]}
+    runtimes = ("torch", "onnxruntime", "openvino")
+    best = min(cases[runtime, "cpu", "plain", "fp32"]["median_ms"] for runtime in runtimes)
+    for runtime in runtimes:
+        for variant in ("plain", "ours"):
+            case = cases[runtime, "cpu", variant, "fp32"]
+            assert 0 < case["median_ms"] <= case["p95_ms"] and case["peak_mib"] > 10
+            assert case["error_max_hu"] < 0.05
+            assert case["speedup"] == pytest.approx(best / case["median_ms"])
+    for case in cases.values():
+        assert (case["status"] == "ok") == (case["reason"] is None) == bool(case["median_ms"])
+        assert case["status"] == "ok" or case["reason"] in done.stdout
+    assert ("tensorrt", "cuda", "ours", "fp32") in cases
+    assert f"{model['counts']['parameters']:,} parameters" in done.stdout
+    assert "openvino" in result["environment"]["packages"]
+    assert str(tmp_path.parent) not in text
+
+
+def test_an_exported_file_is_timed_at_its_own_size_with_no_baseline(tiny_fixed):
+    (model,) = toolkit.benchmark(tiny_fixed, runs=1).models
+    timed = [case for case in model.cases if case.status == "ok"]
+    assert model.size == (40, 56) and len(timed) >= 2
+    assert {(case.variant, case.speedup, case.error_max_hu) for case in timed} == {
+        ("ours", None, None)
+    }
+
+
+def test_the_papers_figures_stand_only_beside_the_papers_network_and_size(tiny):
+    assert published_for(resolve("ct-dfds").spec, (512, 512)).latency_ms == 156.4
+    assert published_for(resolve("waveletdfds", allow_untrained=True).spec, (512, 512))
+    assert published_for(resolve("ct-dfds").spec, (256, 256)) is None
+    assert published_for(resolve(tiny).spec, (512, 512)) is None

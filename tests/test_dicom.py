@@ -1,0 +1,194 @@
+import shutil
+
+import numpy as np
+import pydicom
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from pydicom import uid
+
+import toolkit
+from helpers import write_ct
+from toolkit import ToolkitError, ToolkitWarning
+from toolkit.images.derived import DerivedSeries
+from toolkit.images.dicom import read_slice
+
+FLAT = np.zeros((16, 20), np.int16)
+
+
+@pytest.fixture
+def using(user_models, identity):
+    """Arguments for a model of `user_models`; Brighter and Darker add and take 41 HU."""
+    return lambda name: identity | {"model": f"{user_models}:{name}"}
+
+
+def pixels(path):
+    return pydicom.dcmread(path).pixel_array
+
+
+def test_slices_are_read_in_hu_in_order_of_position(tmp_path):
+    for name, z, slope in [("a", 5.0, 1), ("b", -5.0, 2), ("c", 0.0, 0.5)]:
+        write_ct(tmp_path / name, FLAT + 100, z, RescaleSlope=slope, RescaleIntercept=-1000)
+    image = toolkit.read(tmp_path)
+    assert (image.pixels.shape, image.pixels.dtype) == ((3, 1, 16, 20), np.float32)
+    assert image.pixels[:, 0, 0, 0].tolist() == [-800, -950, -900]
+    assert [path.name for path in image.files] == ["b", "c", "a"]
+
+
+def test_the_output_is_a_derived_image_that_names_its_source(tmp_path, using):
+    stale = {"IconImageSequence": [pydicom.Dataset()], "LossyImageCompression": "01"}
+    text = {"SpecificCharacterSet": "ISO_IR 192", "PatientName": "山田^太郎", "SeriesNumber": 4}
+    source = pydicom.dcmread(write_ct(tmp_path / "in.dcm", FLAT, **stale, **text))
+    source.add_new("LargestImagePixelValue", "SS", 0)
+    source.save_as(tmp_path / "in.dcm")
+    outputs = []
+    for name in ("Brighter", "Darker"):
+        toolkit.denoise(tmp_path / "in.dcm", tmp_path / name, **using(name))
+        outputs.append(pydicom.dcmread(tmp_path / name))
+    for keyword in ("SOPInstanceUID", "SeriesInstanceUID"):
+        assert len({dataset[keyword].value for dataset in (source, *outputs)}) == 3
+    output = outputs[0]
+    assert (output.pixel_array == 41).all()
+    assert output.file_meta.MediaStorageSOPInstanceUID == output.SOPInstanceUID
+    assert output.ImageType == ["DERIVED", "SECONDARY", "AXIAL"]
+    assert output.SourceImageSequence[0].ReferencedSOPInstanceUID == source.SOPInstanceUID
+    assert (output.LossyImageCompression, output.SeriesNumber) == ("01", 1004)
+    assert output.PatientName == "山田^太郎"
+    assert "SHA-256" in output.DerivationDescription
+    assert str(tmp_path.anchor) not in output.DerivationDescription
+    assert "LargestImagePixelValue" not in output and "IconImageSequence" not in output
+
+
+@pytest.mark.parametrize(("name", "value"), [("Brighter", 4095), ("Darker", 0)])
+def test_twelve_bits_saturate_and_do_not_wrap(tmp_path, using, name, value):
+    stored = np.full((16, 16), value, np.uint16)
+    write_ct(tmp_path / "in", stored, BitsStored=12, RescaleIntercept=-1024)
+    toolkit.denoise(tmp_path / "in", tmp_path / "out", **using(name))
+    assert pydicom.dcmread(tmp_path / "out").PixelData == stored.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("tag", "value"), [(-2000, -2000), (63536, -2000), (500, 500), (32767, 32767)]
+)
+def test_declared_padding_is_kept_and_reads_as_air(tmp_path, using, tag, value):
+    stored = FLAT - 1024
+    stored[:5] = value
+    write_ct(tmp_path / "in", stored, PixelPaddingValue=tag)
+    toolkit.denoise(tmp_path / "in", tmp_path / "out", **using("Blur"))
+    assert (pixels(tmp_path / "out") == stored).all()
+
+
+def test_undeclared_padding_is_kept_with_a_warning(tmp_path, using):
+    stored = FLAT - 1024
+    stored[:5] = -2048
+    write_ct(tmp_path / "in", stored)
+    with pytest.warns(ToolkitWarning, match="no PixelPaddingValue"):
+        toolkit.denoise(tmp_path / "in", tmp_path / "out", **using("Blur"))
+    assert (pixels(tmp_path / "out") == stored).all()
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(
+    signed=st.booleans(),
+    bits=st.integers(8, 16),
+    slope=st.sampled_from([1, 0.25, 3, -1]),
+    padding=st.none() | st.tuples(st.integers(0, 60), st.integers(0, 60)),
+    seed=st.integers(0, 99),
+)
+def test_written_pixels_are_the_nearest_legal_values(
+    tmp_path_factory, signed, bits, slope, padding, seed
+):
+    folder, rng = tmp_path_factory.mktemp("property"), np.random.default_rng(seed)
+    legal = np.arange(2**bits) - signed * 2 ** (bits - 1)
+    stored = rng.choice([*legal[:40], *legal[-40:], *range(80)], (16, 16))
+    tags = dict(zip(("PixelPaddingValue", "PixelPaddingRangeLimit"), padding or (), strict=False))
+    kind = np.int16 if signed else np.uint16
+    write_ct(folder / "in", stored.astype(kind), BitsStored=bits, RescaleSlope=slope, **tags)
+    steps = rng.integers(-30, 30, stored.shape)
+    DerivedSeries("test").write(
+        read_slice(folder / "in"), np.float32(steps * slope), folder / "out"
+    )
+    written = np.frombuffer(pydicom.dcmread(folder / "out").PixelData, kind).reshape(16, 16)
+    padded = np.arange(min(padding), max(padding) + 1) if padding else []
+    was_padding, wanted = np.isin(stored, padded), (stored + steps).clip(legal[0], legal[-1])
+    assert (written == stored)[was_padding].all()
+    assert not np.isin(written, padded)[~was_padding].any()
+    assert (written == wanted)[~was_padding & ~np.isin(wanted, padded)].all()
+    assert legal[0] <= written.min() and written.max() <= legal[-1]
+
+
+def test_a_tree_is_mirrored_and_whatever_is_left_out_is_listed(tmp_path, identity):
+    source = tmp_path / "in"
+    write_ct(source / "a/1", FLAT)
+    write_ct(source / "b/1", np.zeros((20, 32), np.int16), SeriesInstanceUID=uid.generate_uid())
+    write_ct(source / "scout", FLAT, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+    write_ct(source / "mr", FLAT, SOPClassUID=uid.MRImageStorage)
+    write_ct(source / "iodine", FLAT, RescaleType="MGML")
+    shutil.copy(source / "a/1", source / "a/1 copy")
+    (source / "notes.txt").write_text("hello")
+    (source / "a/._1.dcm").write_bytes(b"resource fork")
+    done = toolkit.denoise(source, tmp_path / "out", preview=tmp_path / "p.png", **identity)
+    assert (done.series, done.slices) == (2, 2)
+    assert {path.name for path in done.skipped} == {"scout", "mr", "iodine", "1 copy", "notes.txt"}
+    first, second = (pydicom.dcmread(tmp_path / "out" / name) for name in ("a/1", "b/1"))
+    assert first.SeriesInstanceUID != second.SeriesInstanceUID
+    assert Image.open(tmp_path / "p.png").size == (3 * 500, 400)
+    with pytest.raises(ToolkitError, match="2 CT series"):
+        toolkit.read(source)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_file_cut_anywhere_is_an_error_and_not_a_missing_slice(tmp_path):
+    write_ct(tmp_path / "1.dcm", FLAT)
+    whole = write_ct(tmp_path / "2.dcm", FLAT, 1.0).read_bytes()
+    for length in [*range(0, len(whole) - FLAT.nbytes, 3), len(whole) - 2]:
+        (tmp_path / "2.dcm").write_bytes(whole[:length])
+        with pytest.raises(ToolkitError, match=r"2\.dcm|2 CT series"):
+            toolkit.read(tmp_path)
+
+
+def test_a_failure_late_in_a_series_leaves_nothing(tmp_path, identity):
+    write_ct(tmp_path / "in/1", FLAT)
+    last = write_ct(tmp_path / "in/2", FLAT, 1.0)
+    last.write_bytes(last.read_bytes()[:-50])
+    with pytest.raises(ToolkitError, match="cannot be read as a CT slice"):
+        toolkit.denoise(tmp_path / "in", tmp_path / "out", preview=tmp_path / "p.png", **identity)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+@pytest.mark.parametrize(
+    ("elements", "message"),
+    [
+        ({"RescaleIntercept": None}, "HU are unknown"),
+        ({"RescaleSlope": 0}, "HU are unknown"),
+        ({"Rows": 65535, "Columns": 65535}, "limit is 8192"),
+        ({"SOPClassUID": uid.EnhancedCTImageStorage}, "Enhanced CT Image Storage, not"),
+    ],
+)
+def test_what_cannot_be_read_as_hu_is_refused(tmp_path, elements, message):
+    with pytest.raises(ToolkitError, match=message):
+        toolkit.read(write_ct(tmp_path / "in", FLAT, **elements))
+
+
+def test_nothing_is_written_into_the_input(tmp_path, identity):
+    write_ct(tmp_path / "in/1", FLAT)
+    for output, preview in [("in", None), ("in/out", None), ("out", tmp_path / "in/p.png")]:
+        with pytest.raises(ToolkitError, match="inside the input"):
+            toolkit.denoise(tmp_path / "in", tmp_path / output, preview=preview, **identity)
+    assert [path.name for path in tmp_path.rglob("*")] == ["in", "1"]
+
+
+def test_denoising_our_own_output_is_noticed(tmp_path, identity):
+    toolkit.denoise(write_ct(tmp_path / "in", FLAT), tmp_path / "once", **identity)
+    with pytest.warns(ToolkitWarning, match="already denoised"):
+        toolkit.denoise(tmp_path / "once", tmp_path / "twice", **identity)
+
+
+def test_a_series_at_a_fixed_batch_equals_the_python_call(tmp_path, tiny_fixed):
+    images = np.random.default_rng(0).integers(-900, 900, (5, 40, 56), np.int16)
+    for i, image in enumerate(images):
+        write_ct(tmp_path / f"in/{i}", image, i)
+    toolkit.denoise(tmp_path / "in", tmp_path / "out", model=tiny_fixed)
+    difference = toolkit.read(tmp_path / "out").pixels[:, 0] - toolkit.load(tiny_fixed)(images)
+    assert np.abs(difference).max() <= 0.501

@@ -1,0 +1,153 @@
+"""Engines are really built. Without a GPU, running them is checked only against a stand-in."""
+
+import gc
+import json
+import shutil
+from functools import partial
+
+import pytest
+
+import toolkit
+from fake_gpu import FakeGpu
+from helpers import cli, max_error, python, reference
+from toolkit import ToolkitError, UnavailableError, VerificationError
+from toolkit.environment import check_runtime
+from toolkit.images.phantom import phantom
+from toolkit.models import resolve
+
+trt = pytest.importorskip("tensorrt_rtx")
+HAS_GPU = check_runtime("tensorrt", "cuda").ok
+no_gpu = pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+
+
+@pytest.fixture(scope="module")
+def built(tiny_fixed):
+    return toolkit.export_model(tiny_fixed, tiny_fixed.with_suffix(".engine")).path
+
+
+@pytest.fixture
+def engine(built, tmp_path):
+    shutil.copy(f"{built}.json", tmp_path / "m.engine.json")
+    return shutil.copy(built, tmp_path / "m.engine")
+
+
+def edit_sidecar(engine, **changes):
+    sidecar = engine.with_name("m.engine.json")
+    spec = json.loads(sidecar.read_text())
+    spec["engine"] |= changes
+    sidecar.write_text(json.dumps(spec))
+
+
+@no_gpu
+def test_the_shipped_model_builds_and_says_that_it_was_not_run(tmp_path):
+    done = cli("export", "--res", "512", "-o", tmp_path / "ct.engine")
+    assert done.returncode == 0, done.stderr
+    assert "NOT RUN" in done.stdout
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ct.engine", "ct.engine.json"]
+    spec = resolve(tmp_path / "ct.engine").spec
+    assert (spec.engine.status, spec.verification, spec.engine.gpu) == ("not run", None, None)
+    assert (spec.engine.version, spec.size, spec.batch) == (trt.__version__, (512, 512), 1)
+    assert (tmp_path / "ct.engine").stat().st_size > 3e6
+
+
+def test_a_dynamic_onnx_file_becomes_an_engine_without_torch(tiny_onnx, tmp_path):
+    python(
+        "import sys, toolkit\n"
+        f"toolkit.export_model({str(tiny_onnx)!r}, {str(tmp_path / 'm.engine')!r})\n"
+        "assert 'torch' not in sys.modules"
+    )
+    spec = resolve(tmp_path / "m.engine").spec
+    assert (spec.size, spec.batch, spec.min_side, spec.max_side) == (None, 1, 16, 1024)
+
+
+def test_an_onnx_file_for_another_shape_or_for_a_cpu_is_refused(tiny, tiny_fixed, tmp_path):
+    with pytest.raises(ToolkitError, match="built for 40x56"):
+        toolkit.export_model(tiny_fixed, tmp_path / "m.engine", res=64)
+    with pytest.raises(ToolkitError, match="batches of 4"):
+        toolkit.export_model(tiny_fixed, tmp_path / "m.engine", batch=2)
+    tuned = toolkit.export_model(tiny, tmp_path / "cpu.onnx", res=32, device="cpu").path
+    with pytest.raises(ToolkitError, match="tuned for a CPU"):
+        toolkit.export_model(tuned, tmp_path / "m.engine")
+    assert list(tmp_path.iterdir()) == [tuned]
+
+
+def test_an_existing_sidecar_is_kept(tiny_fixed, tmp_path):
+    (tmp_path / "m.engine.json").write_text("mine")
+    with pytest.raises(ToolkitError, match="already exists"):
+        toolkit.export_model(tiny_fixed, tmp_path / "m.engine")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@no_gpu
+def test_loading_without_a_gpu_is_refused(engine):
+    with pytest.raises(UnavailableError, match="no usable NVIDIA GPU"):
+        toolkit.load(engine)
+    with pytest.raises(ToolkitError, match="only on cuda"):
+        toolkit.load(engine, device="cpu")
+
+
+def test_an_engine_from_another_version_is_refused_with_both(engine):
+    edit_sidecar(engine, version="0.9.0")
+    with pytest.raises(ToolkitError, match=f"0.9.0, but {trt.__version__} is installed"):
+        toolkit.load(engine)
+
+
+def test_an_altered_engine_or_a_missing_sidecar_is_refused(engine):
+    engine.write_bytes(engine.read_bytes()[:-1])
+    with pytest.raises(ToolkitError, match="does not match the hash"):
+        toolkit.load(engine)
+    engine.with_name("m.engine.json").unlink()
+    with pytest.raises(ToolkitError, match="json is missing"):
+        toolkit.load(engine)
+
+
+@no_gpu
+class TestOnAStandIn:
+    @pytest.fixture
+    def gpu(self, monkeypatch, tiny, built):
+        return FakeGpu(monkeypatch, partial(reference, tiny))
+
+    def test_a_right_engine_passes_its_probe_runs_and_frees_its_memory(self, gpu, engine, tiny):
+        images = phantom((5, 1, 40, 56))
+        with toolkit.load(engine) as denoise:
+            assert max_error(denoise(images), reference(tiny, images)) < 0.01
+        gc.collect()
+        assert not gpu.memory
+
+    def test_a_wrong_engine_is_caught_when_it_is_loaded(self, gpu, engine, tiny):
+        gpu.compute = lambda batch: reference(tiny, batch)[::-1]
+        with pytest.raises(VerificationError, match="stored probe"):
+            toolkit.load(engine)
+
+    def test_a_failed_launch_is_an_error(self, gpu, engine):
+        gpu.succeeds = False
+        with pytest.raises(ToolkitError, match="could not run the engine"):
+            toolkit.load(engine)
+
+    def test_an_engine_for_another_gpu_is_refused_with_both(self, gpu, engine):
+        edit_sidecar(engine, gpu="Other", capability="7.5")
+        with pytest.raises(ToolkitError, match=r"7\.5 \(Other\), but this GPU has 8\.9"):
+            toolkit.load(engine)
+
+    def test_an_export_that_can_run_is_verified_or_not_written(self, gpu, tiny_fixed, tmp_path):
+        right, gpu.compute = gpu.compute, lambda batch: batch
+        with pytest.raises(VerificationError):
+            toolkit.export_model(tiny_fixed, tmp_path / "m.engine")
+        assert not list(tmp_path.iterdir())
+        gpu.compute = right
+        spec = toolkit.export_model(tiny_fixed, tmp_path / "m.engine").spec
+        assert (spec.engine.status, spec.engine.capability) == ("verified", "8.9")
+        assert spec.verification.runtimes == ("tensorrt",)
+
+    def test_a_checkpoint_on_cuda_is_built_and_verified_on_first_use(self, gpu, tiny):
+        image = phantom((1, 1, 32, 48))
+        with toolkit.load(tiny, device="cuda") as denoise:
+            assert denoise.runtime == "tensorrt"
+            assert max_error(denoise(image), reference(tiny, image)) < 0.01
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+def test_an_engine_matches_torch_on_a_real_gpu(built, tiny):
+    assert resolve(built).spec.engine.status == "verified"
+    images = phantom((5, 1, 40, 56))
+    assert max_error(toolkit.load(built)(images), reference(tiny, images)) < 0.05

@@ -1,0 +1,68 @@
+"""How a Spec is stored with a checkpoint, an ONNX file or an engine. None of this needs torch."""
+
+import hashlib
+from pathlib import Path
+
+import onnx
+import safetensors
+from google.protobuf.message import DecodeError
+from msgspec.structs import replace
+
+from toolkit import __version__
+from toolkit.errors import ToolkitError, first_line
+from toolkit.spec import METADATA_KEY, Spec
+
+
+def checkpoint_spec(path: Path) -> Spec | None:
+    """Return the Spec in a safetensors header, or None if someone else wrote the file."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            text = (file.metadata() or {}).get(METADATA_KEY)
+    except safetensors.SafetensorError as error:
+        raise ToolkitError(
+            f"{path} is corrupt ({first_line(error)}).\nCopy the checkpoint again."
+        ) from error
+    return None if text is None else Spec.from_json(text, path)
+
+
+def pack_onnx(model: onnx.ModelProto, spec: Spec) -> tuple[bytes, Spec]:
+    """Serialise `model` with `spec`, which gains the graph's hash."""
+    spec = replace(spec, graph_sha256=_graph_sha256(model))
+    model.producer_name, model.producer_version = "denoise-toolkit", __version__
+    onnx.helper.set_model_props(model, {METADATA_KEY: spec.to_json()})
+    return model.SerializeToString(), spec
+
+
+def onnx_spec(content: bytes, origin: object) -> Spec:
+    """Return the Spec of an ONNX file whose graph is still the one that was verified."""
+    again = "Export it again from its checkpoint: toolkit export MODEL -o FILE.onnx"
+    try:
+        model = onnx.load_from_string(content)
+    except DecodeError as error:
+        raise ToolkitError(f"{origin} is corrupt, or not an ONNX file.\n{again}") from error
+    text = next((entry.value for entry in model.metadata_props if entry.key == METADATA_KEY), None)
+    if text is None:
+        raise ToolkitError(f"{origin} holds no toolkit Spec, so its units are unknown.\n{again}")
+    spec = Spec.from_json(text, origin)
+    if spec.graph_sha256 != _graph_sha256(model):
+        raise ToolkitError(f"{origin} has been changed or damaged since it was verified.\n{again}")
+    return spec
+
+
+def sidecar(engine: Path) -> Path:
+    return engine.with_name(engine.name + ".json")
+
+
+def engine_spec(plan: bytes, path: Path) -> Spec:
+    """Return the Spec beside an engine, if it describes this very plan."""
+    step = "Copy the engine and its .json file together, or build it again."
+    if not sidecar(path).is_file():
+        raise ToolkitError(f"{sidecar(path)} is missing.\n{step}")
+    spec = Spec.from_json(sidecar(path).read_bytes(), sidecar(path))
+    if spec.engine is None or spec.engine.plan_sha256 != hashlib.sha256(plan).hexdigest():
+        raise ToolkitError(f"{path} does not match the hash in {sidecar(path).name}.\n{step}")
+    return spec
+
+
+def _graph_sha256(model: onnx.ModelProto) -> str:
+    return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()

@@ -1,0 +1,1 @@
+"""Counting, timing and comparing with plain runtimes."""

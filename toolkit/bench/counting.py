@@ -1,0 +1,52 @@
+"""Parameters and operations, counted from the module on one image."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from toolkit.networks.swin import WindowAttention
+
+
+@dataclass(frozen=True)
+class Counts:
+    """`macs` covers every convolution, linear layer and attention product; a MAC is two FLOPs.
+
+    The paper of WaveletDFDS-Net leaves out Swin's position tables. Its "FLOPs" are the MACs of the
+    learned convolutions, plus one for each of their bias additions and each ReLU or GELU output.
+    """
+
+    parameters: int
+    macs: int
+    flops: int
+    paper_parameters: int
+    paper_flops: int
+
+
+def count(network: nn.Module, shape: tuple[int, ...]) -> Counts:
+    """Count `network` on an input of `shape`, without doing the arithmetic."""
+    network = copy.deepcopy(network).eval()
+    paper_flops = 0
+
+    def add(module: nn.Module, _: object, output: Tensor) -> None:
+        nonlocal paper_flops
+        per_output = 1
+        if isinstance(module, nn.Conv2d):
+            per_output = module.weight[0].numel() + (module.bias is not None)
+        paper_flops += output.numel() * per_output
+
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d | nn.ReLU | nn.GELU):
+            module.register_forward_hook(add)
+    counter = FlopCounterMode(display=False)
+    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True), counter:
+        network(torch.zeros(shape))
+    flops = counter.get_total_flops()
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    tables = sum(
+        m.position_table.numel() for m in network.modules() if isinstance(m, WindowAttention)
+    )
+    return Counts(parameters, flops // 2, flops, parameters - tables, paper_flops)

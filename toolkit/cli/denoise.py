@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import toolkit
+from toolkit.cli import options
+from toolkit.cli.display import progress_bar, say
+
+
+def command(
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A DICOM CT file or folder.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A new file for a file; a new folder for a folder."),
+    ],
+    model: Annotated[str, typer.Option(help=options.MODEL_HELP)] = toolkit.DEFAULT_MODEL,
+    runtime: options.Runtime = None,
+    device: options.Device = None,
+    precision: options.Precision = "fp32",
+    preview: Annotated[
+        Path | None, typer.Option(help="Also write a before/after PNG of the middle slice.")
+    ] = None,
+    weights: options.Weights = None,
+    range: options.Range = None,
+) -> None:
+    """Denoise DICOM CT into a new, derived series."""
+    with progress_bar() as progress:
+        done = toolkit.denoise(
+            source,
+            output,
+            model=model,
+            runtime=runtime,
+            device=device,
+            precision=precision,
+            preview=preview,
+            weights=weights,
+            range=range,
+            progress=progress,
+        )
+    for path, reason in done.skipped.items():
+        say(f"Skipped {path}: {reason}.")
+    slices = f"{done.slices} slice{'s' if done.slices > 1 else ''} in {done.series} series"
+    say(
+        f"Wrote {done.output}: {slices}, by {model} on {done.runtime} ({done.device}, {precision})."
+    )
+    if preview is not None:
+        say(f"Wrote {preview}.")

@@ -1,0 +1,81 @@
+"""What is installed here, and what can run."""
+
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+
+from toolkit import __version__, cache, runtimes
+from toolkit.errors import ToolkitError
+from toolkit.export.engine import target_gpu
+from toolkit.runtimes import nvidia, schedule
+
+PACKAGES = (
+    "numpy",
+    "torch",
+    "onnx",
+    "onnxscript",
+    "openvino",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "pydicom",
+    "pylibjpeg-libjpeg",
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    """`detail` names versions and hardware or, if not `ok`, the cause and the next step."""
+
+    name: str
+    ok: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Environment:
+    toolkit: str
+    python: str
+    system: str
+    threads: int
+    packages: dict[str, str]
+    checks: list[Check]
+
+
+def check_runtime(name: str, device: str) -> Check:
+    try:
+        return Check(f"{name} on {device}", True, runtimes.backend(name).check(device))
+    except ToolkitError as error:
+        return Check(f"{name} on {device}", False, str(error))
+
+
+def describe() -> Environment:
+    """The facts that a benchmark records. They hold no path and no host name."""
+    packages = {
+        name: found.version for name in PACKAGES for found in metadata.distributions(name=name)
+    }
+    checks = [check_runtime(n, d) for n, entry in runtimes.RUNTIMES.items() for d in entry.devices]
+    system = f"{platform.system()} {platform.machine()}"
+    threads = schedule.thread_count()
+    return Environment(__version__, platform.python_version(), system, threads, packages, checks)
+
+
+def doctor() -> Environment:
+    """Check each runtime on each device, the engine builder, the JPEG decoder and the cache."""
+    found = describe()
+    try:
+        gpu, trt = target_gpu(), nvidia.library()
+        target = f"for {gpu.name}" if gpu else "without a GPU, so engines are not run"
+        found.checks.append(
+            Check("engine building", True, f"{trt.__name__} {trt.__version__} {target}")
+        )
+    except ToolkitError as error:
+        found.checks.append(Check("engine building", False, str(error)))
+    if {"onnxruntime", "onnxruntime-gpu"} <= found.packages.keys():
+        advice = (
+            "onnxruntime and onnxruntime-gpu overwrite each other.\nUninstall both, then add one."
+        )
+        found.checks.append(Check("onnxruntime packages", False, advice))
+    jpeg = found.packages.get("pylibjpeg-libjpeg")
+    found.checks.append(Check("lossless JPEG", bool(jpeg), jpeg or 'pip install ".[jpeg]" (GPL)'))
+    found.checks.append(Check("cache", cache.is_writable(), str(cache.folder())))
+    return found

@@ -1,0 +1,1 @@
+"""From a model to a verified ONNX file or TensorRT engine."""

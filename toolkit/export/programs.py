@@ -1,0 +1,24 @@
+"""Makes what a runtime loads for one shape: a module, an ONNX graph or a TensorRT plan."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from toolkit import artifacts
+from toolkit.export.engine import build_plan
+from toolkit.models import Model
+from toolkit.spec import Shape, Spec
+
+
+def make_program(model: Model, shape: Shape, runtime: str, device: str) -> tuple[Any, Spec]:
+    """Return an unverified program and its Spec. Only a PyTorch model imports torch."""
+    graph, spec = model.content, replace(model.spec, batch=shape[0], size=shape[2:])
+    if model.kind == "module":
+        from toolkit.export.graph import trace
+        from toolkit.export.rewrites import rewrite
+
+        module = rewrite(model.module, shape, for_cpu=device == "cpu")
+        if runtime == "torch":
+            return module, module.spec
+        graph, spec = artifacts.pack_onnx(trace(module), module.spec)
+    return build_plan(graph, spec) if runtime == "tensorrt" else graph, spec

@@ -1,0 +1,75 @@
+"""Feature maps as tables of pixels, and layers that run over them a group of rows at a time.
+
+A table is (rows, C). Its layout, an (N, H, W) array known in advance, gives each pixel's row. A
+layer gathers the rows it needs and leaves its results in whatever order suits it, so shifts,
+windows, tiles and their inverses cost one Gather. Row 0 is zeros, for padding.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from toolkit.export.loops import DOMAIN, PICK, STACK
+
+Layout = NDArray[np.int64]
+
+# A group's intermediates then stay in one core's cache.
+GROUP_PIXELS = 2048
+
+_serials = itertools.count()
+
+
+def in_groups(items: NDArray[np.int64], pixels_each: int, *, odd: bool = False) -> Layout:
+    """Split (n, ...) into (groups, size, ...), with zeros in front to fill the first group."""
+    groups = math.ceil(len(items) * pixels_each / GROUP_PIXELS)
+    size = math.ceil(len(items) / groups) | odd
+    filler = np.zeros((groups * size - len(items), *items.shape[1:]), items.dtype)
+    return np.concatenate([filler, items]).reshape(groups, size, *items.shape[1:])
+
+
+def as_index(rows: NDArray[np.int64]) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(rows, np.int32))
+
+
+def gather(table: Tensor, index: Tensor) -> Tensor:
+    """Return the rows that `index` names, as (*index.shape, C)."""
+    return nn.functional.embedding(index, table)
+
+
+def map_groups(body: Callable[..., Tensor], *indices: Tensor) -> Tensor:
+    """Call `body` on each group of the constant `indices`, and join the rows that it returns."""
+    if not torch.onnx.is_in_onnx_export():
+        return torch.cat([body(*group) for group in zip(*indices, strict=True)])
+    # One group is traced between markers, which `export.loops` turns into a Loop.
+    rows = body(*(_marker(PICK, index, index.shape[1:]) for index in indices))
+    return _marker(STACK, rows, (len(indices[0]), *rows.shape)).flatten(0, 1)
+
+
+def table_of(*rows: Tensor) -> Tensor:
+    """Put the row of zeros before `rows`."""
+    zeros = torch.from_numpy(np.zeros((1, rows[0].shape[1]), np.float32))  # exports as a constant
+    return torch.cat([zeros, *rows])
+
+
+def raster(shape: tuple[int, ...]) -> Layout:
+    """The layout of a table that holds its (N, H, W) pixels line by line."""
+    return np.arange(1, math.prod(shape) + 1).reshape(shape)
+
+
+def layout_after(pixels: NDArray[np.int64], shape: tuple[int, ...]) -> Layout:
+    """The layout of a table that holds `pixels`, numbered as by `raster`, in that order."""
+    rows = np.zeros(math.prod(shape) + 1, np.int64)
+    rows[pixels.ravel()] = np.arange(1, pixels.size + 1)
+    return rows[1:].reshape(shape)
+
+
+def _marker(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    # Without a serial number, the exporter would merge the markers of layers with equal indices.
+    return torch.onnx.ops.symbolic(
+        f"{DOMAIN}::{name}", (x,), {"serial": next(_serials)}, dtype=x.dtype, shape=shape, version=1
+    )

@@ -1,0 +1,93 @@
+"""Swin blocks for one size, with tokens kept in window order between blocks."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from toolkit.export.rewrites.attention import FoldedBlock
+from toolkit.export.rewrites.tables import (
+    Layout,
+    as_index,
+    gather,
+    in_groups,
+    layout_after,
+    map_groups,
+    raster,
+)
+from toolkit.networks.swin import SwinBlock, partition, shift_mask
+
+
+class WindowedBlock(nn.Module):
+    """Apply `block` to a table with the layout `source`; return rows for the layout `self.layout`.
+
+    Windows that need a mask come last. With `for_cpu` they all run a group at a time; otherwise
+    the unmasked and the masked ones each run at once.
+    """
+
+    index: Tensor
+    kinds: Tensor
+    masks: Tensor
+
+    def __init__(self, block: SwinBlock, source: Layout, *, for_cpu: bool) -> None:
+        super().__init__()
+        self.block = FoldedBlock(block, for_cpu=for_cpu)
+        self.for_cpu = for_cpu
+        n, h, w = source.shape
+        side = block.window
+        # Two windows a side show every kind of mask: none, last column, last row, corner.
+        masks = shift_mask(2 * side, 2 * side, side, block.shift, torch.device("cpu"))
+        kinds = np.zeros((n, h // side, w // side), np.int64)
+        if block.shift:
+            kinds[:, :, -1] += 1
+            kinds[:, -1] += 2
+        order = np.argsort(kinds, axis=None, kind="stable")
+        self.masked = int(np.count_nonzero(kinds))
+
+        def arrange(per_window: Layout) -> Layout:
+            return in_groups(per_window[order], side**2) if for_cpu else per_window[order]
+
+        def windows(layout: Layout) -> Layout:
+            rolled = np.roll(layout, (-block.shift, -block.shift), (1, 2))
+            return arrange(partition(torch.from_numpy(rolled)[..., None], side).numpy()[..., 0])
+
+        self.register_buffer("index", as_index(windows(source)))
+        self.register_buffer("kinds", as_index(arrange(kinds.ravel())))
+        self.register_buffer("masks", masks.flatten(1))
+        self.layout = layout_after(windows(raster(source.shape)), source.shape)
+
+    def forward(self, table: Tensor) -> Tensor:
+        def attend(index: Tensor, kinds: Tensor | None = None) -> Tensor:
+            tokens = index.shape[1]
+            mask = None if kinds is None else gather(self.masks, kinds).view(-1, 1, tokens, tokens)
+            rows: Tensor = self.block(gather(table, index), mask).flatten(0, 1)
+            return rows
+
+        if self.for_cpu:
+            return map_groups(attend, self.index, *([self.kinds] if self.masked else []))
+        if not self.masked:
+            return attend(self.index)
+        inner = len(self.index) - self.masked
+        edges = attend(self.index[inner:], self.kinds[inner:])
+        return torch.cat([attend(self.index[:inner]), edges]) if inner else edges
+
+
+class WindowedBlocks(nn.Module):
+    """Stand in for a sequence of Swin blocks on (N, H, W, C) with the given N, H and W."""
+
+    index: Tensor
+
+    def __init__(self, blocks: Iterable[nn.Module], shape: tuple[int, int, int]) -> None:
+        super().__init__()
+        self.blocks = nn.Sequential()
+        # Nothing is padded here, so the tables go without their row of zeros.
+        layout = raster(shape) - 1
+        for block in blocks:
+            assert isinstance(block, SwinBlock)
+            self.blocks.append(windowed := WindowedBlock(block, layout, for_cpu=False))
+            layout = windowed.layout - 1
+        self.register_buffer("index", as_index(layout))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return gather(self.blocks(x.flatten(0, 2)), self.index)

@@ -1,0 +1,84 @@
+"""The table of runtimes, and the protocol that they share. Each is imported on first use."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit.errors import ToolkitError, UnavailableError
+from toolkit.spec import Shape, Spec
+
+Batch = NDArray[np.float32]
+
+DEVICES = ("cpu", "cuda")
+
+
+class Runtime(Protocol):
+    def run(self, batch: Batch) -> Batch:
+        """Map contiguous float32 NCHW to a new array of the same shape. Not thread-safe."""
+
+
+class Backend(Protocol):
+    """What each runtime's module provides."""
+
+    def check(self, device: str) -> str:
+        """Name the library's version and the hardware, or raise UnavailableError."""
+
+    def start(self, program: Any, spec: Spec, shape: Shape, device: str) -> Runtime:
+        """Load a module, an ONNX graph or a plan, to run on batches of `shape`."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: str
+    devices: tuple[str, ...]
+    kinds: tuple[str, ...]
+
+
+# The fastest first.
+RUNTIMES = {
+    "tensorrt": Entry("tensorrt", ("cuda",), ("module", "onnx", "engine")),
+    "openvino": Entry("openvino", ("cpu",), ("module", "onnx")),
+    "onnxruntime": Entry("onnxruntime", DEVICES, ("module", "onnx")),
+    "torch": Entry("torch", DEVICES, ("module",)),
+}
+
+
+def backend(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"toolkit.runtimes.{RUNTIMES[name].module}"))
+
+
+def check_device(device: str | None) -> None:
+    if device is not None and device not in DEVICES:
+        raise ToolkitError(f"There is no device {device!r}.\nChoose from: {', '.join(DEVICES)}.")
+
+
+def choose(kind: str, runtime: str | None, device: str | None) -> tuple[str, str]:
+    """Return the runtime and device for a kind of model. What was asked for is never replaced."""
+    check_device(device)
+    if runtime is not None and runtime not in RUNTIMES:
+        raise ToolkitError(f"There is no runtime {runtime!r}.\nChoose from: {', '.join(RUNTIMES)}.")
+    device = device or ("cuda" if kind == "engine" or runtime == "tensorrt" else "cpu")
+    able = [name for name, e in RUNTIMES.items() if kind in e.kinds and device in e.devices]
+    if not able:
+        raise ToolkitError("An engine runs only on cuda.\nOn a CPU, use its model or ONNX file.")
+    if runtime is not None and runtime not in able:
+        raise ToolkitError(
+            f"{runtime} cannot run this model on {device}.\nChoose from: {', '.join(able)}."
+        )
+    reasons = []
+    for name in [runtime] if runtime else able:
+        try:
+            backend(name).check(device)
+        except UnavailableError as error:
+            if runtime or len(able) == 1:
+                raise
+            reasons.append(f"\n  {name}: {str(error).splitlines()[0]}")
+        else:
+            return name, device
+    raise UnavailableError(
+        f"Nothing here can run on {device}:{''.join(reasons)}\n"
+        f"{'Use --device cpu, or run' if device == 'cuda' else 'Run'} `toolkit doctor`."
+    )
