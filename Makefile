@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt -e
 SAMPLE := from pydicom.data import get_testdata_file as path; \
-	print(path('J2K_pixelrep_mismatch.dcm', download=False))
+	print(path('CT_small.dcm', download=False))
 
 .PHONY: demo test
 

@@ -71,8 +71,8 @@ def test_twelve_bits_saturate_and_do_not_wrap(tmp_path, using, name, value):
 @pytest.mark.parametrize(
     ("tag", "value"), [(-2000, -2000), (63536, -2000), (500, 500), (32767, 32767)]
 )
-def test_declared_padding_is_kept_and_reads_as_air(tmp_path, using, tag, value):
-    stored = FLAT - 1024
+def test_declared_padding_is_kept_and_does_not_bleed(tmp_path, using, tag, value):
+    stored = FLAT + 40
     stored[:5] = value
     write_ct(tmp_path / "in", stored, PixelPaddingValue=tag)
     toolkit.denoise(tmp_path / "in", tmp_path / "out", **using("Blur"))
@@ -80,7 +80,7 @@ def test_declared_padding_is_kept_and_reads_as_air(tmp_path, using, tag, value):
 
 
 def test_undeclared_padding_is_kept_with_a_warning(tmp_path, using):
-    stored = FLAT - 1024
+    stored = FLAT + 40
     stored[:5] = -2048
     write_ct(tmp_path / "in", stored)
     with pytest.warns(ToolkitWarning, match="no PixelPaddingValue"):

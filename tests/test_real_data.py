@@ -85,6 +85,6 @@ def test_an_identity_model_returns_identical_pixels_in_valid_files(data, tmp_pat
 def test_per_slice_rescale_and_a_missing_preamble_give_the_right_hu(data):
     folder = data / "formats/derived"
     with np.load(folder / "expected_hu.npz") as arrays:
-        expected = arrays[arrays.files[0]]
+        expected = arrays["hu"]
     assert (toolkit.read(folder / "no_preamble_0").pixels[0, 0] == expected[0]).all()
     assert (toolkit.read(folder / "ct_per_slice_rescale").pixels[:, 0] == expected).all()

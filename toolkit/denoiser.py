@@ -72,7 +72,7 @@ class Denoiser:
             if (bad := _first_not_finite(batch)) is not None:
                 raise ToolkitError(
                     f"Slice {first + bad} of the input holds NaN or infinite values.\n"
-                    f"Replace them, for example with {self.spec.range[0]:g}."
+                    f"Replace them, for example with -2000, which counts as padding."
                 )
             with self._lock:
                 output = self._runtime_for((step, channels, height, width)).run(batch)

@@ -125,7 +125,7 @@ def _to_engine(
     trt = nvidia.library()
     _, usual, _ = engine.profile_shapes(spec)
     record = Engine(
-        library=trt.__name__,
+        library="tensorrt" if trt.__name__ == "tensorrt" else "tensorrt_rtx",
         version=trt.__version__,
         gpu=gpu.name if gpu else None,
         capability=gpu.capability if gpu else None,

@@ -17,12 +17,11 @@ from toolkit.images.preview import save_preview
 from toolkit.models import Range
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch
+from toolkit.spec import PADDING_BELOW_HU
 
-# No scanner measures this far below air.
-PADDING_BELOW_HU = -1400
 UNDECLARED_PADDING = (
-    "The corners look like padding, but no PixelPaddingValue declares it. Those pixels lie below "
-    "the model's range and are kept as they are."
+    "The corners look like padding, but no PixelPaddingValue declares it. Pixels below "
+    f"{PADDING_BELOW_HU} HU were treated as padding and kept as they are."
 )
 DENOISED_BEFORE = "The input was already denoised by toolkit; a second pass removes more detail."
 
@@ -127,13 +126,13 @@ class _Job:
                 save_preview(image.hu(), dicom.read_slice(target).hu(), self.picture)
 
     def _model_input(self, image: dicom.Slice) -> Batch:
-        hu, lowest = image.hu(), self.denoiser.spec.range[0]
+        hu = image.hu()
         if is_ours(image.dataset):
             self.notes.add(DENOISED_BEFORE)
-        if image.padding is None and hu[0, 0] < min(PADDING_BELOW_HU, lowest):
+        if image.padding is None and hu[0, 0] < PADDING_BELOW_HU:
             self.notes.add(UNDECLARED_PADDING)
-        # Padding may have any value; the network is shown air there.
-        hu[image.is_padding(image.stored)] = lowest
+        # Declared padding may have any value; the model knows it by a low one.
+        hu[image.is_padding(image.stored)] = 2 * PADDING_BELOW_HU
         return hu
 
 

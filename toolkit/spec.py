@@ -14,6 +14,8 @@ METADATA_KEY = "toolkit.spec"
 INPUT = "image"
 OUTPUT = "denoised"
 MAX_SIDE = 2048
+PADDING_BELOW_HU = -1400
+"""Scanners fill what they did not reconstruct with such values as -1500, -2000 and -3024."""
 GROUPS = "cache-sized groups"
 """The rewrite that puts layers in Loops, which suits only a CPU."""
 

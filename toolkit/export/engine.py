@@ -51,7 +51,9 @@ def build_plan(graph: bytes, spec: Spec) -> bytes:
     config.add_optimization_profile(profile)
 
     timings_name = cache.key("timings", trt.__name__, trt.__version__, gpu)
-    timings = _attach_timings(config, cache.get(timings_name) or b"")
+    # TensorRT-RTX times nothing while it builds, and has deprecated the cache.
+    timed = trt.__name__ == "tensorrt"
+    timings = _attach_timings(config, cache.get(timings_name) or b"") if timed else None
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise _failed(nvidia.last_error(trt))
@@ -61,7 +63,7 @@ def build_plan(graph: bytes, spec: Spec) -> bytes:
 
 
 def _attach_timings(config: Any, stored: bytes) -> Any:
-    """Return the timing cache, which must outlive the build. TensorRT-RTX keeps none."""
+    """Return the timing cache, which must outlive the build."""
     timings = config.create_timing_cache(stored)
     attached = timings is not None and config.set_timing_cache(timings, ignore_mismatch=False)
     return timings if attached else None

@@ -29,7 +29,8 @@ class Header:
     series_uid: str
     instance_uid: str
     size: tuple[int, int]
-    order: tuple[float, int]
+    position_mm: float
+    number: int
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def scan(path: Path) -> Scan:
         raise ToolkitError(
             f"{path} holds no CT slice{reasons}.\nGive single-frame CT images in DICOM format."
         )
-    return Scan([sorted(headers, key=lambda h: h.order) for headers in series.values()], skipped)
+    return Scan([_in_order(headers) for headers in series.values()], skipped)
 
 
 def read_slice(path: Path) -> Slice:
@@ -105,6 +106,12 @@ def read_slice(path: Path) -> Slice:
         raise
     except Exception as error:  # Decoders raise many kinds.
         raise _damaged(path, error) from error
+
+
+def _in_order(headers: list[Header]) -> list[Header]:
+    """Geometry gives the order, and the instance numbers only which end comes first."""
+    headers = sorted(headers, key=lambda header: (header.position_mm, header.number))
+    return headers[::-1] if headers[0].number > headers[-1].number else headers
 
 
 def _open(path: Path, *, pixels: bool) -> Dataset:
@@ -128,7 +135,7 @@ def _header(path: Path) -> Header | str:
             raise ValueError(f"it has no {', '.join(missing)}")
         _rescale(dataset)
         size = (dataset.Rows, dataset.Columns)
-        order = (_position_mm(dataset), int(dataset.get("InstanceNumber") or 0))
+        place = (_position_mm(dataset), int(dataset.get("InstanceNumber") or 0))
     except Exception as error:  # As in read_slice.
         raise _damaged(path, error) from error
     if max(size) > MAX_SIDE:
@@ -136,7 +143,7 @@ def _header(path: Path) -> Header | str:
             f"{path} claims {size[0]}x{size[1]} pixels, and the limit is {MAX_SIDE} a side.\n"
             "Check the file."
         )
-    return Header(path, dataset.SeriesInstanceUID, dataset.SOPInstanceUID, size, order)
+    return Header(path, dataset.SeriesInstanceUID, dataset.SOPInstanceUID, size, *place)
 
 
 def _is_dicom(path: Path) -> bool:

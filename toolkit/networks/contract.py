@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.spec import Spec
+from toolkit.spec import PADDING_BELOW_HU, Spec
+
+# How far real pixels are continued into scanner padding.
+FILL_RADIUS = 6
 
 
 def describe(network: nn.Module, name: str, **fields: Any) -> Spec:
@@ -40,7 +43,6 @@ class Contract(nn.Module):
         self.multiple = spec.multiple
 
     def normalize(self, image: Tensor) -> Tensor:
-        # Clamping shows scanner padding to the network as air, so that it leaves no rim.
         return (image.clamp(self.low, self.high) - self.offset) / self.scale
 
     def padded(self, side: int) -> int:
@@ -48,7 +50,8 @@ class Contract(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         h, w = image.shape[-2:]
-        x = self.normalize(image)
+        padding = image < PADDING_BELOW_HU
+        x = _fill(self.normalize(image), padding)
         padded = F.pad(x, [0, self.padded(w) - w, 0, self.padded(h) - h], mode="reflect")
         y = self.network(padded)
         # Cropping and broadcasting would hide a wrong shape.
@@ -56,4 +59,19 @@ class Contract(nn.Module):
             raise ValueError(f"the network turned {tuple(padded.shape)} into {tuple(y.shape)}")
         # Adding the change, instead of undoing the scaling, keeps an identity network exact.
         denoised = image + (y[:, :, :h, :w] - x) * self.scale
-        return torch.where((image < self.low) | (image > self.high), image, denoised)
+        return torch.where(padding | (image < self.low) | (image > self.high), image, denoised)
+
+
+def _fill(x: Tensor, padding: Tensor) -> Tensor:
+    """Give padding the mean of the real pixels near it.
+
+    The network would soften a step at the edge of the scan field, and leave a dark rim on tissue.
+    """
+    real = (~padding).to(x.dtype)
+    side = 2 * FILL_RADIUS + 1
+    sums = torch.cat([x * real, real], 1)
+    sums = F.avg_pool2d(sums, (side, 1), 1, (FILL_RADIUS, 0))
+    sums = F.avg_pool2d(sums, (1, side), 1, (0, FILL_RADIUS))
+    total, weight = sums[:, : x.shape[1]], sums[:, x.shape[1] :]
+    least = 0.5 / side**2
+    return torch.where(padding & (weight > least), total / weight.clamp(min=least), x)

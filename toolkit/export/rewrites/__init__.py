@@ -9,8 +9,6 @@ from toolkit.networks.waveletdfds import WaveletDFDSNet
 from toolkit.spec import Shape
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
 def rewrite(model: Contract, shape: Shape, *, for_cpu: bool) -> Contract:
     """Fix `model` at `shape`. Without `for_cpu`, only rewrites that suit every device apply."""
     batch, _, height, width = shape
@@ -19,6 +17,7 @@ def rewrite(model: Contract, shape: Shape, *, for_cpu: bool) -> Contract:
     # Not isinstance: a subclass may compute something else.
     if type(network) is WaveletDFDSNet:
         padded = (batch, model.padded(height), model.padded(width))
-        network, applied = waveletdfds.rewrite(network, padded, for_cpu=for_cpu)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            network, applied = waveletdfds.rewrite(network, padded, for_cpu=for_cpu)
     spec = replace(model.spec, size=(height, width), batch=batch, rewrites=applied)
     return Contract(network, spec).eval()
