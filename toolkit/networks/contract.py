@@ -8,9 +8,6 @@ from torch import Tensor, nn
 
 from toolkit.spec import PADDING_BELOW_HU, Spec
 
-# How far real pixels are continued into scanner padding.
-FILL_RADIUS = 6
-
 
 def describe(network: nn.Module, name: str, **fields: Any) -> Spec:
     """Make a Spec from the limits that `network` states as attributes, and from `fields`."""
@@ -68,10 +65,14 @@ def _fill(x: Tensor, padding: Tensor) -> Tensor:
     The network would soften a step at the edge of the scan field, and leave a dark rim on tissue.
     """
     real = (~padding).to(x.dtype)
-    side = 2 * FILL_RADIUS + 1
-    sums = torch.cat([x * real, real], 1)
-    sums = F.avg_pool2d(sums, (side, 1), 1, (FILL_RADIUS, 0))
-    sums = F.avg_pool2d(sums, (1, side), 1, (0, FILL_RADIUS))
-    total, weight = sums[:, : x.shape[1]], sums[:, x.shape[1] :]
-    least = 0.5 / side**2
-    return torch.where(padding & (weight > least), total / weight.clamp(min=least), x)
+    total, count = _box_sum(x * real), _box_sum(real)
+    return torch.where(padding & (count > 0.5), total / count.clamp(min=1), x)
+
+
+def _box_sum(x: Tensor) -> Tensor:
+    """Sum over 9x9 pixels. Runtimes pool a single channel several times slower than this."""
+    x = F.pad(x, [4] * 4)
+    for step in (1, 3):
+        x = x[:, :, : -2 * step] + x[:, :, step:-step] + x[:, :, 2 * step :]
+        x = x[..., : -2 * step] + x[..., step:-step] + x[..., 2 * step :]
+    return x

@@ -4,6 +4,7 @@ import copy
 
 from torch import Tensor, nn
 
+from toolkit.export.rewrites.collapse import Narrowing, Widening
 from toolkit.export.rewrites.tables import Layout, as_index, gather, raster, table_of
 from toolkit.export.rewrites.windows import WindowedBlock, WindowedBlocks
 from toolkit.export.rewrites.winograd import WinogradConv
@@ -22,7 +23,12 @@ def rewrite(
     bands = (shape[0], shape[1] // step, shape[2] // step)
     applied = SWIN_REWRITES if any(isinstance(m, SwinBlock) for m in network.modules()) else ()
     if for_cpu:
-        return _OnTables(network, bands), (*applied, "Winograd convolutions", GROUPS)
+        return _OnTables(network, bands), (
+            *applied,
+            "collapsed ends",
+            "Winograd convolutions",
+            GROUPS,
+        )
     network = copy.deepcopy(network)
     for stage in network.stages:
         assert isinstance(stage, Stage)
@@ -40,34 +46,43 @@ class _OnTables(nn.Module):
         super().__init__()
         self.dwt, self.idwt = network.dwt, network.idwt
         self.head = WinogradConv(network.head, [raster(bands)])
-        self.stages = nn.Sequential()
+        self.stages = nn.ModuleList()
         layout = self.head.layout
         for stage in network.stages:
             assert isinstance(stage, Stage)
-            self.stages.append(rewritten := _Stage(stage, layout))
+            head = network.head if stage is network.stages[0] else None
+            tail = network.tail if stage is network.stages[-1] else None
+            self.stages.append(rewritten := _Stage(stage, layout, head, tail))
             layout = rewritten.fuse.layout
-        self.tail = WinogradConv(network.tail, [layout])
-        self.register_buffer("index", as_index(self.tail.layout))
+        self.register_buffer("index", as_index(layout))
 
     def forward(self, x: Tensor) -> Tensor:
         bands = table_of(self.dwt(x).permute(0, 2, 3, 1).flatten(0, 2))
-        bands = table_of(self.tail(table_of(self.stages(self.head(bands)))))
-        out: Tensor = x + self.idwt(gather(bands, self.index).permute(0, 3, 1, 2))
+        table = table_of(self.head(bands))
+        for stage in self.stages:
+            table = table_of(stage(table, bands))
+        out: Tensor = x + self.idwt(gather(table, self.index).permute(0, 3, 1, 2))
         return out
 
 
 class _Stage(nn.Module):
-    """From rows to rows. Both streams end in one table, which the fusion reads twice."""
+    """From a table to rows. Both streams end in one table, which the fusion reads twice.
 
-    def __init__(self, stage: Stage, source: Layout) -> None:
+    The first stage folds the `head` into its first convolution, and the last one the `tail` into
+    its fusion.
+    """
+
+    def __init__(
+        self, stage: Stage, source: Layout, head: nn.Conv2d | None, tail: nn.Conv2d | None
+    ) -> None:
         super().__init__()
         self.convs, self.swins = nn.ModuleList(), nn.ModuleList()
         ends = []
         layout, conv_rows = source, 0
         for block in stage.convs:
             assert isinstance(block, ResidualBlock)
-            self.convs.append(residual := _Residual(block, layout))
-            layout, conv_rows = residual.conv2.layout, residual.conv2.rows
+            self.convs.append(residual := _Residual(block, layout, head))
+            layout, conv_rows, head = residual.conv2.layout, residual.conv2.rows, None
         if self.convs:
             ends.append(layout)
         layout = source
@@ -77,25 +92,30 @@ class _Stage(nn.Module):
             layout = windowed.layout
         if self.swins:
             ends.append(layout + conv_rows)
-        self.fuse = WinogradConv(stage.fuse, ends)
+        self.fuse = Narrowing(stage.fuse, tail, ends) if tail else WinogradConv(stage.fuse, ends)
 
-    def forward(self, rows: Tensor) -> Tensor:
-        source, ends = table_of(rows), []
-        for stream in filter(None, (self.convs, self.swins)):
-            rows = stream[0](source)
-            for block in list(stream)[1:]:
-                rows = block(table_of(rows))
-            ends.append(rows)
+    def forward(self, source: Tensor, bands: Tensor) -> Tensor:
+        ends = []
+        for stream, extra in ((self.convs, [bands]), (self.swins, [])):
+            rows = None
+            for block in stream:
+                rows = block(source if rows is None else table_of(rows), *extra)
+            ends += [] if rows is None else [rows]
         out: Tensor = self.fuse(table_of(*ends))
         return out
 
 
 class _Residual(nn.Module):
-    def __init__(self, block: ResidualBlock, source: Layout) -> None:
+    def __init__(self, block: ResidualBlock, source: Layout, head: nn.Conv2d | None) -> None:
         super().__init__()
-        self.conv1 = WinogradConv(block.conv1, [source], relu=True)
+        self.conv1 = (
+            Widening(head, block.conv1, raster(source.shape))
+            if head
+            else WinogradConv(block.conv1, [source], relu=True)
+        )
         self.conv2 = WinogradConv(block.conv2, [self.conv1.layout], skip=source)
 
-    def forward(self, table: Tensor) -> Tensor:
-        out: Tensor = self.conv2(table_of(self.conv1(table)), table)
+    def forward(self, table: Tensor, bands: Tensor) -> Tensor:
+        rows = self.conv1(bands if isinstance(self.conv1, Widening) else table)
+        out: Tensor = self.conv2(table_of(rows), table)
         return out

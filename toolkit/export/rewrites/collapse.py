@@ -1,0 +1,176 @@
+"""Two 3x3 convolutions with nothing between them, as one matrix product on 2x2 blocks of pixels.
+
+Where one end has few channels, that costs less than the wide convolution alone. The zero padding
+between the two makes the matrix differ along the image's edges, so it comes in nine kinds.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor, nn
+
+from toolkit.export.rewrites.tables import (
+    Layout,
+    as_index,
+    gather,
+    in_groups,
+    layout_after,
+    map_groups,
+    raster,
+    table_of,
+)
+
+BLOCK = 2
+# Two convolutions reach one block in each direction.
+PATCH = 3 * BLOCK
+CENTRE = slice(BLOCK, 2 * BLOCK)
+# Kinds count through top, middle and bottom, and in each through left, middle and right.
+INNER = 4
+
+
+class Widening(nn.Module):
+    """ReLU of `second(first(x))` for a narrow x: each block is computed from its patch."""
+
+    def __init__(self, first: nn.Conv2d, second: nn.Conv2d, source: Layout) -> None:
+        super().__init__()
+        impulses = _impulses(PATCH, first.in_channels)
+        weights = _responses(second, _convolve(first, impulses))[..., CENTRE, CENTRE, :]
+        constant = _bias(first)[None, :, None, None].expand(-1, -1, PATCH, PATCH)
+        biases = _responses(second, constant)[:, 0, CENTRE, CENTRE] + _bias(second)
+        padded = np.pad(source, ((0, 0), (BLOCK, BLOCK), (BLOCK, BLOCK)))
+        self.product = _Product(_windows(padded, PATCH), weights, biases, relu=True)
+        self.layout = _pixel_layout(self.product.order)
+        self.channels = second.out_channels
+
+    def forward(self, table: Tensor) -> Tensor:
+        rows: Tensor = self.product(table, self.channels)
+        return rows
+
+
+class Narrowing(nn.Module):
+    """`second(first(x))` for a narrow result: each block gives its share of a patch, and the nine
+    shares that fall on a block are summed. `sources` is as for `WinogradConv`.
+    """
+
+    index: Tensor
+
+    def __init__(self, first: nn.Conv2d, second: nn.Conv2d, sources: list[Layout]) -> None:
+        super().__init__()
+        impulses = F.pad(_impulses(BLOCK, first.in_channels), [BLOCK] * 4)
+        weights = _responses(second, _convolve(first, impulses))
+        constant = F.pad(
+            _bias(first)[None, :, None, None].expand(-1, -1, BLOCK, BLOCK), [BLOCK] * 4
+        )
+        biases = _responses(second, constant)
+        biases[..., CENTRE, CENTRE, :] += _bias(second)
+        # Regroup each patch into its 3x3 blocks.
+        weights, biases = (
+            x.unflatten(3, (3, BLOCK)).unflatten(2, (3, BLOCK)).transpose(3, 4)
+            for x in (weights, biases)
+        )
+        blocks = np.stack([_windows(layout, BLOCK) for layout in sources], -1)
+        self.product = _Product(blocks.reshape(*blocks.shape[:3], -1), weights, biases, relu=False)
+
+        # The neighbour at (y, x) of a 3x3 window holds this block's share at the opposite place.
+        order = np.pad(self.product.order, ((0, 0), (1, 1), (1, 1)))
+        neighbours = sliding_window_view(order, (3, 3), (1, 2)).reshape(-1, 9)
+        shares = np.where(neighbours > 0, 9 * neighbours - np.arange(9), 0)
+        self.register_buffer("index", as_index(in_groups(shares, 1).swapaxes(1, 2)))
+        shape = self.product.order.shape
+        self.layout = _pixel_layout(layout_after(in_groups(raster(shape).ravel(), 1), shape))
+        self.channels = second.out_channels
+
+    def forward(self, table: Tensor) -> Tensor:
+        shares = table_of(self.product(table, BLOCK**2 * self.channels))
+
+        def add(index: Tensor) -> Tensor:
+            return gather(shares, index).sum(0).reshape(-1, self.channels)
+
+        return map_groups(add, self.index)
+
+
+class _Product(nn.Module):
+    """For each block, gather the rows in `index` (N, H/2, W/2, k) and apply its kind's matrix.
+
+    `order` numbers the blocks, from 1, as they come out.
+    """
+
+    inner_index: Tensor
+    edge_index: Tensor
+    edge_kinds: Tensor
+    weight: Tensor
+    bias: Tensor
+    weights: Tensor
+    biases: Tensor
+
+    def __init__(self, index: Layout, weights: Tensor, biases: Tensor, *, relu: bool) -> None:
+        super().__init__()
+        self.relu = relu
+        shape = index.shape[:3]
+        down, across = (np.minimum(np.arange(n), 1) + (np.arange(n) == n - 1) for n in shape[1:])
+        kinds, numbers = np.broadcast_to(3 * down[:, None] + across, shape), raster(shape)
+        edge_kinds = np.delete(np.arange(9), INNER)
+        edges = [numbers[kinds == kind] for kind in edge_kinds]
+        longest = max(map(len, edges))
+        edge = np.stack([np.pad(blocks, (0, longest - len(blocks))) for blocks in edges])
+        inner = in_groups(numbers[kinds == INNER], BLOCK**2)
+        self.order = layout_after(np.concatenate([inner.ravel(), edge.ravel()]), shape)
+
+        rows = np.pad(index.reshape(-1, index.shape[3]), ((1, 0), (0, 0)))
+        self.register_buffer("inner_index", as_index(rows[inner]))
+        self.register_buffer("edge_index", as_index(rows[edge]))
+        self.register_buffer("edge_kinds", as_index(edge_kinds[:, None]))
+        self.register_buffer("weight", weights[INNER].flatten(1).float().contiguous())
+        self.register_buffer("bias", biases[INNER].flatten().float())
+        self.register_buffer("weights", weights.flatten(1).float())
+        self.register_buffer("biases", biases.flatten(1).float())
+
+    def forward(self, table: Tensor, width: int) -> Tensor:
+        """Return the results cut into rows of `width`."""
+
+        def apply(index: Tensor, kind: Tensor | None = None) -> Tensor:
+            weight, bias = self.weight, self.bias
+            if kind is not None:
+                weight = gather(self.weights, kind).reshape(weight.shape)
+                bias = gather(self.biases, kind)
+            x = gather(table, index).flatten(1) @ weight + bias
+            return (x.relu() if self.relu else x).reshape(-1, width)
+
+        inner = map_groups(apply, self.inner_index)
+        return torch.cat([inner, map_groups(apply, self.edge_index, self.edge_kinds)])
+
+
+def _impulses(side: int, channels: int) -> Tensor:
+    """One NCHW image for each value of a (side, side, channels) patch."""
+    identity = torch.eye(side * side * channels, dtype=torch.float64)
+    return identity.reshape(-1, side, side, channels).permute(0, 3, 1, 2)
+
+
+def _responses(second: nn.Conv2d, middle: Tensor) -> Tensor:
+    """Return (9 kinds, N, PATCH, PATCH, C), with `middle` zero beyond each kind's edges."""
+    inside = torch.ones(3, PATCH, dtype=torch.float64)
+    inside[0, :BLOCK] = inside[2, -BLOCK:] = 0
+    masks = [torch.outer(down, across) for down in inside for across in inside]
+    return torch.stack([_convolve(second, middle * mask) for mask in masks]).permute(0, 1, 3, 4, 2)
+
+
+def _convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    return F.conv2d(x, conv.weight.double(), padding=1)
+
+
+def _bias(conv: nn.Conv2d) -> Tensor:
+    assert conv.bias is not None
+    return conv.bias.double()
+
+
+def _windows(layout: Layout, side: int) -> Layout:
+    views = sliding_window_view(layout, (side, side), (1, 2))[:, ::BLOCK, ::BLOCK]
+    return views.reshape(*views.shape[:3], -1)
+
+
+def _pixel_layout(order: Layout) -> Layout:
+    """The layout of a table that holds the pixels of each block together, in `order`."""
+    n, h, w = order.shape
+    within = np.arange(1, BLOCK**2 + 1).reshape(BLOCK, 1, BLOCK)
+    return ((order[:, :, None, :, None] - 1) * BLOCK**2 + within).reshape(n, h * BLOCK, w * BLOCK)
