@@ -46,16 +46,22 @@ def test_one_denoiser_takes_many_sizes_and_strided_arrays(tiny, tiny_onnx):
 
 
 def test_threads_can_share_a_denoiser(tiny):
+    images = phantom((5, 1, 100, 120))  # large enough for the schedule, whose buffers are reused
     with toolkit.load(tiny) as denoise, ThreadPoolExecutor(4) as pool:
-        outputs = np.stack(list(pool.map(denoise, list(IMAGES[:, 0]) * 4)))
-    assert max_error(outputs, np.tile(reference(tiny, IMAGES)[:, 0], (4, 1, 1))) < 0.01
+        outputs = np.stack(list(pool.map(denoise, list(images[:, 0]) * 4)))
+    assert max_error(outputs, np.tile(reference(tiny, images)[:, 0], (4, 1, 1))) < 0.01
 
 
 @pytest.mark.parametrize("runtime", ["openvino", "torch"])
-def test_the_callers_autocast_does_not_lower_the_precision(tiny, runtime):
+def test_the_callers_torch_settings_do_not_lower_the_precision(tiny, runtime):
     image = phantom((1, 1, 39, 41))
-    with torch.autocast("cpu", torch.bfloat16):
-        output = toolkit.load(tiny, runtime=runtime)(image)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            output = toolkit.load(tiny, runtime=runtime)(image)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
     assert max_error(output, reference(tiny, image)) < 0.01
 
 

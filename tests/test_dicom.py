@@ -179,6 +179,17 @@ def test_nothing_is_written_into_the_input(tmp_path, identity):
     assert [path.name for path in tmp_path.rglob("*")] == ["in", "1"]
 
 
+def test_one_file_goes_into_a_folder_if_the_output_ends_in_a_slash(tmp_path, identity):
+    toolkit.denoise(write_ct(tmp_path / "a.dcm", FLAT + 7), f"{tmp_path}/out/", **identity)
+    assert (pixels(tmp_path / "out/a.dcm") == 7).all()
+
+
+def test_slices_run_in_the_direction_of_their_numbers_but_in_geometric_order(tmp_path):
+    for z, number in [(0, 4), (1, 2), (2, 3), (3, 1)]:
+        write_ct(tmp_path / f"{number}", FLAT + z, z, InstanceNumber=number)
+    assert toolkit.read(tmp_path).pixels[:, 0, 0, 0].tolist() == [3, 2, 1, 0]
+
+
 def test_denoising_our_own_output_is_noticed(tmp_path, identity):
     toolkit.denoise(write_ct(tmp_path / "in", FLAT), tmp_path / "once", **identity)
     with pytest.warns(ToolkitWarning, match="already denoised"):

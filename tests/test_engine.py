@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from fake_gpu import FakeGpu
 from helpers import cli, max_error, python, reference
 from toolkit import ToolkitError, UnavailableError, VerificationError
 from toolkit.environment import check_runtime
+from toolkit.export import engine as building
 from toolkit.images.phantom import phantom
 from toolkit.models import resolve
 
@@ -69,6 +71,12 @@ def test_an_onnx_file_for_another_shape_or_for_a_cpu_is_refused(tiny, tiny_fixed
     with pytest.raises(ToolkitError, match="tuned for a CPU"):
         toolkit.export_model(tuned, tmp_path / "m.engine")
     assert list(tmp_path.iterdir()) == [tuned]
+
+
+def test_an_operator_that_tensorrt_lacks_is_named(user_models, tmp_path):
+    with pytest.raises(ToolkitError, match=r"(?s)TensorRT cannot build.*Col2Im"):
+        toolkit.export_model(f"{user_models}:Folds", tmp_path / "m.engine", res=32, range=(0, 400))
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_existing_sidecar_is_kept(tiny_fixed, tmp_path):
@@ -138,6 +146,21 @@ class TestOnAStandIn:
         spec = toolkit.export_model(tiny_fixed, tmp_path / "m.engine").spec
         assert (spec.engine.status, spec.engine.capability) == ("verified", "8.9")
         assert spec.verification.runtimes == ("tensorrt",)
+
+    @pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+    def test_full_tensorrt_gets_its_timing_cache_back(self, gpu, tiny_fixed, monkeypatch):
+        attached, attach = [], building._attach_timings
+        monkeypatch.setattr(trt, "__name__", "tensorrt")
+
+        def spy(config, stored):
+            attach(config, b"")  # TensorRT-RTX has the calls, but keeps nothing.
+            attached.append(stored)
+            return SimpleNamespace(serialize=lambda: b"timings")
+
+        monkeypatch.setattr(building, "_attach_timings", spy)
+        model = resolve(tiny_fixed)
+        assert all(building.build_plan(model.content, model.spec) for _ in range(2))
+        assert attached == [b"", b"timings"]
 
     def test_a_checkpoint_on_cuda_is_built_and_verified_on_first_use(self, gpu, tiny):
         image = phantom((1, 1, 32, 48))

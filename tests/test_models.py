@@ -59,7 +59,7 @@ def test_one_flipped_bit_in_a_checkpoint_is_noticed(tmp_path):
     content[-4] ^= 1
     path.write_bytes(content)
     with pytest.raises(ToolkitError, match="corrupt"):
-        resolve(path).module  # noqa: B018
+        toolkit.load(path)
 
 
 def test_our_checkpoint_brings_its_own_arguments_and_range(tiny):
@@ -95,4 +95,4 @@ def test_a_checkpoints_header_cannot_name_code_to_run(tmp_path, user_models):
     spec = Spec(network=f"{user_models}:Identity", range=RANGE, normalize=RANGE)
     safetensors.torch.save_file({}, tmp_path / "m.safetensors", {METADATA_KEY: spec.to_json()})
     with pytest.raises(ToolkitError, match="no network"):
-        resolve(tmp_path / "m.safetensors").module  # noqa: B018
+        toolkit.load(tmp_path / "m.safetensors")

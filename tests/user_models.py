@@ -59,3 +59,8 @@ class Shrinks(nn.Module):
 class NotExportable(nn.Module):
     def forward(self, x):
         return x if x.mean() > 0 else -x
+
+
+class Folds(nn.Module):
+    def forward(self, x):
+        return nn.functional.fold(nn.functional.unfold(x, 2, stride=2), x.shape[2:], 2, stride=2)

@@ -49,6 +49,7 @@ class Denoiser:
         if engine is not None and device != "cpu":
             tensorrt.check_engine(engine, model.name)
         self.runtime, self.device = runtimes.choose(model.kind, runtime, device)
+        specialise.check_weights(model)
         self._model: Model | None = model
         self._progress = progress
         self._loaded: dict[Shape | None, Runtime] = {}

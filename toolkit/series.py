@@ -1,5 +1,6 @@
 """Denoises DICOM files into derived series, one slice in memory at a time."""
 
+import os
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -53,9 +54,12 @@ def denoise(
 ) -> Denoised:
     """Denoise a DICOM CT file into a new file, or a folder into a new folder laid out alike.
 
+    A file goes into a new folder if `output` ends in a slash.
     `preview` names a PNG to write, of the middle slice of the first series.
     """
+    into_folder = os.fspath(output).endswith(("/", os.sep))
     source, output = Path(source), Path(output)
+    root = source.parent if into_folder and source.is_file() else source
     for target in filter(None, (output, preview)):
         if source.is_dir() and Path(target).resolve().is_relative_to(source.resolve()):
             raise ToolkitError(f"{target} lies inside the input.\nChoose a place outside {source}.")
@@ -81,12 +85,12 @@ def denoise(
         headers = [header for series in found.series for header in series]
         for size in {header.size for header in headers}:
             denoiser.spec.check_size(*size, denoiser.name)
-        job = _Job(denoiser, source, draft, picture, found.series[0][len(found.series[0]) // 2])
+        job = _Job(denoiser, root, draft, picture, found.series[0][len(found.series[0]) // 2])
         done = 0
         for series in found.series:
             derived = DerivedSeries(
                 f"Denoised by {denoiser.spec.network} in {denoiser.spec.precision}, weights "
-                f"SHA-256 {denoiser.spec.weights_sha256}. Not for diagnostic use"
+                f"SHA-256 {denoiser.spec.weights_sha256}"
             )
             for chunk in _chunks(series, denoiser.spec.batch or 1):
                 progress("Denoising", done, len(headers))
@@ -101,15 +105,17 @@ def denoise(
 
 
 class _Job:
+    """Writes each slice under `draft` at the place that it has under `root`."""
+
     def __init__(
         self,
         denoiser: Denoiser,
-        source: Path,
+        root: Path,
         draft: Path,
         picture: Path | None,
         pictured: dicom.Header,
     ) -> None:
-        self.denoiser, self.source, self.draft = denoiser, source, draft
+        self.denoiser, self.root, self.draft = denoiser, root, draft
         self.picture, self.pictured = picture, pictured
         self.notes: set[str] = set()
 
@@ -119,7 +125,7 @@ class _Job:
         for header, image, before, after in zip(
             headers, slices, noisy, self.denoiser(noisy), strict=True
         ):
-            target = self.draft / header.path.relative_to(self.source)
+            target = self.draft / header.path.relative_to(self.root)
             target.parent.mkdir(parents=True, exist_ok=True)
             derived.write(image, after - before, target)
             if self.picture is not None and header is self.pictured:

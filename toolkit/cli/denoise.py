@@ -11,8 +11,13 @@ from toolkit.cli.display import progress_bar, say
 def command(
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="A DICOM CT file or folder.")],
     output: Annotated[
-        Path,
-        typer.Option("--output", "-o", help="A new file for a file; a new folder for a folder."),
+        str,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="A new file or folder, like INPUT.",
+        ),
     ],
     model: Annotated[str, typer.Option(help=options.MODEL_HELP)] = toolkit.DEFAULT_MODEL,
     runtime: options.Runtime = None,

@@ -6,6 +6,8 @@ import typer
 import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say, show_verification
+from toolkit.networks import NETWORKS
+from toolkit.spec import GROUPS
 
 
 def command(
@@ -53,6 +55,8 @@ def command(
     sides = "x".join(map(str, spec.size)) if spec.size else f"sides {spec.min_side}-{spec.max_side}"
     megabytes = exported.path.stat().st_size / 1e6
     say(f"Wrote {exported.path} ({megabytes:.1f} MB): {sides}, batch {spec.batch or 'any'}.")
+    if spec.engine is None and GROUPS not in spec.rewrites and spec.network in NETWORKS:
+        say("For the most speed with toolkit on a CPU, export with --res and --device cpu.")
     if spec.engine is not None:
         say(f"Built with {spec.engine.library} {spec.engine.version}. Keep its .json beside it.")
         if spec.verification is None:

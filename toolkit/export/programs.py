@@ -9,6 +9,9 @@ from toolkit.export.engine import build_plan
 from toolkit.models import Model
 from toolkit.spec import Shape, Spec
 
+# Below this, starting each layer on each core costs more than the groups gain.
+MIN_GROUPED_PIXELS = 96 * 96
+
 
 def make_program(model: Model, shape: Shape, runtime: str, device: str) -> tuple[Any, Spec]:
     """Return an unverified program and its Spec. Only a PyTorch model imports torch."""
@@ -17,7 +20,8 @@ def make_program(model: Model, shape: Shape, runtime: str, device: str) -> tuple
         from toolkit.export.graph import trace
         from toolkit.export.rewrites import rewrite
 
-        module = rewrite(model.module, shape, for_cpu=device == "cpu")
+        for_cpu = device == "cpu" and shape[2] * shape[3] >= MIN_GROUPED_PIXELS
+        module = rewrite(model.module, shape, for_cpu=for_cpu)
         if runtime == "torch":
             return module, module.spec
         graph, spec = artifacts.pack_onnx(trace(module), module.spec)

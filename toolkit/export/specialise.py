@@ -13,6 +13,13 @@ from toolkit.spec import Against, Shape, Spec
 MAKERS = ("torch", "onnx", "onnxscript", "pywavelets")
 
 
+def check_weights(model: Model) -> None:
+    """Refuse a bad checkpoint at once. One that has loaded before is spared importing torch."""
+    name = cache.key(model.fingerprint, "loads")
+    if model.kind == "module" and model.fingerprint and cache.get(name) is None:
+        cache.put(name, model.module.spec.weights_sha256.encode())
+
+
 def start(
     model: Model, shape: Shape, runtime: str, device: str, announce: Callable[[], None]
 ) -> Runtime:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -33,7 +34,7 @@ class Eager:
         self._device = device
 
     def run(self, batch: Batch) -> Batch:
-        with torch.inference_mode(), _true_fp32(self._device):
+        with torch.inference_mode(), true_fp32(self._device):
             try:
                 result: Batch = self._module(torch.tensor(batch, device=self._device)).cpu().numpy()
             except Exception as error:  # The user's own code may raise anything.
@@ -46,9 +47,13 @@ class Eager:
 
 
 @contextmanager
-def _true_fp32(device: str) -> Iterator[None]:
-    """Turn off the caller's autocast, and TF32, which CUDA convolutions use by default."""
-    switches = (torch.backends.cuda.matmul, torch.backends.cudnn.conv) if device == "cuda" else ()  # type: ignore[attr-defined]
+def true_fp32(device: str) -> Iterator[None]:
+    """Turn off the caller's autocast and reduced products, and TF32, which is on by default."""
+    backends: Any = torch.backends
+    switches = {
+        "cpu": (backends.mkldnn.matmul, backends.mkldnn.conv),
+        "cuda": (backends.cuda.matmul, backends.cudnn.conv),
+    }[device]
     before = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:

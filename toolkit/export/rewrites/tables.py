@@ -25,8 +25,9 @@ _serials = itertools.count()
 
 
 def in_groups(items: NDArray[np.int64], pixels_each: int, *, odd: bool = False) -> Layout:
-    """Split (n, ...) into (groups, size, ...), with zeros in front to fill the first group."""
-    groups = math.ceil(len(items) * pixels_each / GROUP_PIXELS)
+    """Split (n, ...) into (groups, size, ...), filled up with zeros in front."""
+    # An even number, so that even a small image keeps two cores busy.
+    groups = 2 * math.ceil(len(items) * pixels_each / GROUP_PIXELS / 2)
     size = math.ceil(len(items) / groups) | odd
     filler = np.zeros((groups * size - len(items), *items.shape[1:]), items.dtype)
     return np.concatenate([filler, items]).reshape(groups, size, *items.shape[1:])

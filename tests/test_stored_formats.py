@@ -1,0 +1,27 @@
+"""Files in format 1, from a tiny random network. Never rewrite them: releases must open them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import toolkit
+from helpers import max_error
+from toolkit import parity
+from toolkit.spec import Spec
+
+STORED = Path(__file__).with_name("format_1")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "dynamic.onnx", "cpu.onnx"])
+def test_a_stored_model_gives_the_pixels_that_it_gave(name):
+    with np.load(STORED / "expected.npz") as stored, toolkit.load(STORED / name) as denoise:
+        assert max_error(denoise(stored["image"]), stored["denoised"]) < 0.01
+
+
+def test_a_stored_sidecars_probe_still_fits_its_model():
+    spec = Spec.from_json((STORED / "model.engine.json").read_bytes(), "the sidecar")
+    denoise = toolkit.load(STORED / "cpu.onnx")
+    parity.check_probe("the model", denoise, spec.engine.probe)
+    with pytest.raises(toolkit.VerificationError):
+        parity.check_probe("the model", lambda batch: denoise(batch) + 0.1, spec.engine.probe)
