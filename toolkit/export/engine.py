@@ -43,7 +43,7 @@ def build_plan(graph: bytes, spec: Spec) -> bytes:
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, nvidia.logger(trt))
     if not parser.parse(graph):
-        raise _failed("; ".join(parser.get_error(i).desc() for i in range(parser.num_errors)))
+        raise _failed("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     profile = builder.create_optimization_profile()
