@@ -171,6 +171,15 @@ def test_what_cannot_be_read_as_hu_is_refused(tmp_path, elements, message):
         toolkit.read(write_ct(tmp_path / "in", FLAT, **elements))
 
 
+@pytest.mark.filterwarnings("ignore:Invalid value for VR")
+def test_an_attribute_that_cannot_be_renewed_is_a_clear_error(tmp_path, identity):
+    source = write_ct(tmp_path / "in", FLAT, SeriesNumber=987654)
+    source.write_bytes(source.read_bytes().replace(b"987654", b"first!"))
+    with pytest.raises(ToolkitError, match=r"Cannot write the denoised .*first!"):
+        toolkit.denoise(source, tmp_path / "out", **identity)
+    assert list(tmp_path.iterdir()) == [source]
+
+
 def test_nothing_is_written_into_the_input(tmp_path, identity):
     write_ct(tmp_path / "in/1", FLAT)
     for output, preview in [("in", None), ("in/out", None), ("out", tmp_path / "in/p.png")]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from toolkit import DEFAULT_MODEL
 from toolkit.denoiser import Denoiser, load
-from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.errors import ToolkitError, ToolkitWarning, first_line
 from toolkit.files import PathLike, staged
 from toolkit.images import dicom
 from toolkit.images.derived import DerivedSeries, is_ours
@@ -127,7 +127,13 @@ class _Job:
         ):
             target = self.draft / header.path.relative_to(self.root)
             target.parent.mkdir(parents=True, exist_ok=True)
-            derived.write(image, after - before, target)
+            try:
+                derived.write(image, after - before, target)
+            except Exception as error:  # pydicom meets a bad attribute only when it needs it.
+                raise ToolkitError(
+                    f"Cannot write the denoised {header.path}: {first_line(error)}.\n"
+                    "Check the free space, and the source's header with a DICOM validator."
+                ) from error
             if self.picture is not None and header is self.pictured:
                 save_preview(image.hu(), dicom.read_slice(target).hu(), self.picture)
 
