@@ -56,7 +56,7 @@ def test_no_token_reaches_past_the_logit_bound():
     wq, wk, bq = torch.randn(4, 4), torch.randn(4, 4), torch.randn(4)
     x = torch.nn.functional.layer_norm(torch.randn(2000, 4), (4,))
     largest = ((x @ wq.T + bq) @ (x @ wk.T).T).abs().max()
-    bound = attention._logit_bound(wq, bq, wk, wk, torch.zeros(1, 2, 2))
+    bound = attention._logit_bound(wq, bq, wk, torch.zeros(1, 2, 2))
     assert 0.8 * bound < largest <= bound
 
 

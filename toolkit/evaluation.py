@@ -1,6 +1,5 @@
 """Scores models on paired slices."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from toolkit.models import Range, as_list
 from toolkit.progress import Progress, silent
 from toolkit.quality.metrics import Scores, score
 from toolkit.runtimes import Batch
+from toolkit.spec import is_range
 
 ABDOMEN_WINDOW = (-300.0, 300.0)
 NO_MODEL = "(input)"
@@ -42,7 +42,7 @@ def evaluate(
     progress: Progress = silent,
 ) -> list[Evaluation]:
     """Score the low-dose input, then each model, against the full dose inside `window`."""
-    if not -math.inf < window[0] < window[1] < math.inf:
+    if not is_range(*window):
         raise ToolkitError(f"The window {window} is empty.\nGive --window LO HI with LO < HI.")
     names = as_list(models)
     patients = read_pairs(Path(data))

@@ -94,7 +94,7 @@ class Spec(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for low, high in (self.range, self.normalize):
-            if not (math.isfinite(low) and math.isfinite(high) and low < high):
+            if not is_range(low, high):
                 raise ValueError(f"a range needs finite LO < HI, not {low:g} {high:g}")
 
     def to_json(self) -> str:
@@ -132,6 +132,10 @@ class Spec(Struct, frozen=True, kw_only=True):
                 f"{name} takes sides from {self.min_side} to {self.max_side} pixels, not "
                 f"{height}x{width}.\n{step}"
             )
+
+
+def is_range(low: float, high: float) -> bool:
+    return -math.inf < low < high < math.inf
 
 
 def as_size(res: int | Size | None) -> Size | None:

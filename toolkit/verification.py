@@ -16,7 +16,7 @@ from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch
 from toolkit.spec import Spec, Verification
 
-# Batch, height and width: usual, odd, batched, smallest and narrow. None is the traced shape.
+# Batch, height and width: usual, odd, batched, smallest and narrow. We trace at none of them.
 DYNAMIC_CASES = ((1, 512, 512), (1, 509, 511), (3, 96, 130), (1, 0, 0), (2, 161, 33))
 DATA_SLICES = 8
 

@@ -56,20 +56,20 @@ class Runner:
         self.programs: dict[str, tuple[str, Spec]] = {}
 
     def run(self, cases: list[Case], processes: int, progress: Progress) -> list[Case]:
-        results = dict.fromkeys(cases)
+        results = {case: case for case in cases}
         timings: dict[Case, list[Timing]] = {case: [] for case in cases if case.status == "ok"}
         # Round by round, so that a slow spell of the machine falls on every case alike.
         queue = list(timings) * processes
         for done, case in enumerate(queue):
             progress(f"{self.model.name}: {case.variant} on {case.runtime}", done, len(queue))
-            if (earlier := results[case]) is not None and earlier.status == "failed":
+            if results[case].status == "failed":
                 continue
             try:
                 timings[case].append(self._time(case))
                 results[case] = self._summarise(case, timings[case])
             except ToolkitError as error:
                 results[case] = replace(case, status="failed", reason=first_line(error))
-        return _with_speedups([result or case for case, result in results.items()])
+        return _with_speedups(list(results.values()))
 
     def _time(self, case: Case) -> Timing:
         program, spec = self._program(case)

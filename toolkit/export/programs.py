@@ -4,7 +4,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from toolkit import artifacts
 from toolkit.export.engine import build_plan
 from toolkit.models import Model
 from toolkit.spec import Shape, Spec
@@ -24,5 +23,5 @@ def make_program(model: Model, shape: Shape, runtime: str, device: str) -> tuple
         module = rewrite(model.module, shape, for_cpu=for_cpu)
         if runtime == "torch":
             return module, module.spec
-        graph, spec = artifacts.pack_onnx(trace(module), module.spec)
+        graph, spec = trace(module).SerializeToString(), module.spec
     return build_plan(graph, spec) if runtime == "tensorrt" else graph, spec

@@ -112,9 +112,8 @@ class DerivedSeries:
         dataset.SeriesInstanceUID = self.uid
         number = int(dataset.get("SeriesNumber") or 0)
         dataset.SeriesNumber = (number + SERIES_NUMBER_OFFSET) % 2**31
-        dataset.SeriesDescription = f"Denoised {dataset.get('SeriesDescription') or ''}"[
-            :64
-        ].strip()
+        description = f"Denoised {dataset.get('SeriesDescription') or ''}"
+        dataset.SeriesDescription = description[:64].strip()
         created = self.created
         offset = dataset.get("TimezoneOffsetFromUTC") or ""
         if re.fullmatch(r"[+-][01]\d[0-5]\d", offset):

@@ -1,7 +1,6 @@
 """Puts a network, its weights and its scaling together."""
 
 import importlib.util
-import math
 import sys
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from torch import nn
 from toolkit.errors import ToolkitError, first_line
 from toolkit.networks import NETWORKS, build, checkpoint
 from toolkit.networks.contract import Contract, describe
-from toolkit.spec import Spec
+from toolkit.spec import Spec, is_range
 
 # Only timed, never trusted, so any CT range will do.
 UNTRAINED_RANGE = (-1024.0, 3072.0)
@@ -47,7 +46,7 @@ def from_parts(
             "Add --range LO HI: the HU that it saw as 0 and 1, such as --range -1024 3072."
         )
     low, high = map(float, value_range)
-    if not -math.inf < low < high < math.inf:
+    if not is_range(low, high):
         raise ToolkitError(
             f"The range {low:g} {high:g} is empty.\nGive --range LO HI with LO < HI."
         )

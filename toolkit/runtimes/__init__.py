@@ -32,22 +32,21 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class Entry:
-    module: str
     devices: tuple[str, ...]
     kinds: tuple[str, ...]
 
 
-# The fastest first.
+# In order of preference. Each has a module of its name in this package.
 RUNTIMES = {
-    "tensorrt": Entry("tensorrt", ("cuda",), ("module", "onnx", "engine")),
-    "openvino": Entry("openvino", ("cpu",), ("module", "onnx")),
-    "onnxruntime": Entry("onnxruntime", DEVICES, ("module", "onnx")),
-    "torch": Entry("torch", DEVICES, ("module",)),
+    "tensorrt": Entry(("cuda",), ("module", "onnx", "engine")),
+    "openvino": Entry(("cpu",), ("module", "onnx")),
+    "onnxruntime": Entry(DEVICES, ("module", "onnx")),
+    "torch": Entry(DEVICES, ("module",)),
 }
 
 
 def backend(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"toolkit.runtimes.{RUNTIMES[name].module}"))
+    return cast(Backend, importlib.import_module(f"toolkit.runtimes.{name}"))
 
 
 def check_device(device: str | None) -> None:
@@ -80,5 +79,5 @@ def choose(kind: str, runtime: str | None, device: str | None) -> tuple[str, str
             return name, device
     raise UnavailableError(
         f"Nothing here can run on {device}:{''.join(reasons)}\n"
-        f"{'Use --device cpu, or run' if device == 'cuda' else 'Run'} `toolkit doctor`."
+        "Use --device cpu, or run `toolkit doctor`."
     )

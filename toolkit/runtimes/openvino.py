@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 
 from toolkit import cache
-from toolkit.errors import ToolkitError, first_line
+from toolkit.errors import ToolkitError
 from toolkit.runtimes import Batch, Runtime
 from toolkit.runtimes.plan import Piece
 from toolkit.runtimes.schedule import Schedule, Step
@@ -95,7 +95,7 @@ def _compile(
         compiled = _core.compile_model(model, "CPU", config)
     except RuntimeError as error:
         # The cause comes last, after the places in OpenVINO that passed it on.
-        cause = first_line(RuntimeError(str(error).strip().splitlines()[-1]))
+        cause = str(error).strip().splitlines()[-1].rstrip(".:")
         raise ToolkitError(
             f"OpenVINO cannot load the graph: {cause}.\n"
             "Export at a fixed size with --res, or use --runtime onnxruntime or torch."

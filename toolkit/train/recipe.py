@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from toolkit.errors import ToolkitError
+from toolkit.spec import is_range
 
 Count = Annotated[int, Meta(gt=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -35,8 +36,7 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         for key in ("range", "normalize"):
-            low, high = getattr(self, key)
-            if not -float("inf") < low < high < float("inf"):
+            if not is_range(*getattr(self, key)):
                 raise ValueError(f"`{key}` needs finite [LO, HI] with LO below HI")
 
 

@@ -22,9 +22,9 @@ class FoldedBlock(nn.Module):
         attn, width = block.attn, block.fc2.out_features
         weight, bias = _fold(block.norm1, attn.qkv)
         (wq, wk, wv), (bq, _, bv) = weight.split(width), bias.split(width)
-        parts = (wq * attn.scale, bq * attn.scale, wk, wv, attn.position_bias())
-        direct = for_cpu and _logit_bound(*parts) <= SAFE_LOGIT
-        self.attention = (_DirectAttention if direct else _Attention)(*parts)
+        wq, bq, position = wq * attn.scale, bq * attn.scale, attn.position_bias()
+        direct = for_cpu and _logit_bound(wq, bq, wk, position) <= SAFE_LOGIT
+        self.attention = (_DirectAttention if direct else _Attention)(wq, bq, wk, wv, position)
         self.proj = _Dense(attn.proj.weight, attn.proj.bias + attn.proj.weight @ bv)
         self.fc1 = _Dense(*_fold(block.norm2, block.fc1))
         self.fc2 = _Dense(block.fc2.weight, block.fc2.bias)
@@ -96,7 +96,7 @@ class _DirectAttention(nn.Module):
         return out
 
 
-def _logit_bound(wq: Tensor, bq: Tensor, wk: Tensor, _: Tensor, position: Tensor) -> float:
+def _logit_bound(wq: Tensor, bq: Tensor, wk: Tensor, position: Tensor) -> float:
     """The largest |logit| for any image: a normalised token has mean 0 and length at most √C."""
     heads, width = len(position), wq.shape[1]
     wq, wk = ((w - w.mean(1, keepdim=True)).reshape(heads, -1, width) for w in (wq, wk))

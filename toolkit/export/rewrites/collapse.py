@@ -7,7 +7,6 @@ between the two makes the matrix differ along the image's edges, so it comes in 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
 from toolkit.export.rewrites.tables import (
@@ -17,6 +16,7 @@ from toolkit.export.rewrites.tables import (
     in_groups,
     layout_after,
     map_groups,
+    patches,
     raster,
     table_of,
 )
@@ -38,8 +38,7 @@ class Widening(nn.Module):
         weights = _responses(second, _convolve(first, impulses))[..., CENTRE, CENTRE, :]
         constant = _bias(first)[None, :, None, None].expand(-1, -1, PATCH, PATCH)
         biases = _responses(second, constant)[:, 0, CENTRE, CENTRE] + _bias(second)
-        padded = np.pad(source, ((0, 0), (BLOCK, BLOCK), (BLOCK, BLOCK)))
-        self.product = _Product(_windows(padded, PATCH), weights, biases, relu=True)
+        self.product = _Product(patches(source, BLOCK, margin=BLOCK), weights, biases, relu=True)
         self.layout = _pixel_layout(self.product.order)
         self.channels = second.out_channels
 
@@ -69,12 +68,11 @@ class Narrowing(nn.Module):
             x.unflatten(3, (3, BLOCK)).unflatten(2, (3, BLOCK)).transpose(3, 4)
             for x in (weights, biases)
         )
-        blocks = np.stack([_windows(layout, BLOCK) for layout in sources], -1)
+        blocks = np.stack([patches(layout, BLOCK) for layout in sources], -1)
         self.product = _Product(blocks.reshape(*blocks.shape[:3], -1), weights, biases, relu=False)
 
         # The neighbour at (y, x) of a 3x3 window holds this block's share at the opposite place.
-        order = np.pad(self.product.order, ((0, 0), (1, 1), (1, 1)))
-        neighbours = sliding_window_view(order, (3, 3), (1, 2)).reshape(-1, 9)
+        neighbours = patches(self.product.order, 1, margin=1).reshape(-1, 9)
         shares = np.where(neighbours > 0, 9 * neighbours - np.arange(9), 0)
         self.register_buffer("index", as_index(in_groups(shares, 1).swapaxes(1, 2)))
         shape = self.product.order.shape
@@ -162,11 +160,6 @@ def _convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
 def _bias(conv: nn.Conv2d) -> Tensor:
     assert conv.bias is not None
     return conv.bias.double()
-
-
-def _windows(layout: Layout, side: int) -> Layout:
-    views = sliding_window_view(layout, (side, side), (1, 2))[:, ::BLOCK, ::BLOCK]
-    return views.reshape(*views.shape[:3], -1)
 
 
 def _pixel_layout(order: Layout) -> Layout:

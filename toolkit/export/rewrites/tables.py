@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -60,6 +61,17 @@ def table_of(*rows: Tensor) -> Tensor:
 def raster(shape: tuple[int, ...]) -> Layout:
     """The layout of a table that holds its (N, H, W) pixels line by line."""
     return np.arange(1, math.prod(shape) + 1).reshape(shape)
+
+
+def patches(layout: Layout, step: int, margin: int = 0) -> Layout:
+    """Cut (N, H, W) into squares of `step`, each with a `margin` that is zeros beyond the image.
+
+    Returns (N, H / step, W / step, rows in a patch).
+    """
+    side = step + 2 * margin
+    padded = np.pad(layout, ((0, 0), (margin, margin), (margin, margin)))
+    views = sliding_window_view(padded, (side, side), (1, 2))[:, ::step, ::step]
+    return views.reshape(*views.shape[:3], -1)
 
 
 def layout_after(pixels: NDArray[np.int64], shape: tuple[int, ...]) -> Layout:

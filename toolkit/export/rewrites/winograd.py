@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -18,6 +17,7 @@ from toolkit.export.rewrites.tables import (
     in_groups,
     layout_after,
     map_groups,
+    patches,
     raster,
 )
 
@@ -63,19 +63,18 @@ class WinogradConv(nn.Module):
         self.relu = relu
         shape = sources[0].shape
 
-        def tiles(layout: Layout, side: int) -> Layout:
-            """Return (groups, side², tiles in a group)."""
-            views = sliding_window_view(layout, (side, side), (1, 2))[:, ::TILE, ::TILE]
+        def tiles(layout: Layout, margin: int = 0) -> Layout:
+            """Return (groups, rows in a tile and its margin, tiles in a group)."""
+            cut = patches(layout, TILE, margin)
             # With a power of two, the rows of each product would compete for one cache set.
-            return in_groups(views.reshape(-1, side**2), TILE**2, odd=True).transpose(0, 2, 1)
+            return in_groups(cut.reshape(-1, cut.shape[3]), TILE**2, odd=True).transpose(0, 2, 1)
 
-        padded = [np.pad(layout, ((0, 0), (1, 1), (1, 1))) for layout in sources]
-        index = np.stack([tiles(layout, PATCH) for layout in padded], -1)
+        index = np.stack([tiles(layout, margin=1) for layout in sources], -1)
         self.register_buffer("index", as_index(index))
         if skip is not None:
-            self.register_buffer("skip_index", as_index(tiles(skip, TILE)))
+            self.register_buffer("skip_index", as_index(tiles(skip)))
         self.rows = index.shape[0] * index.shape[2] * TILE**2
-        self.layout = layout_after(tiles(raster(shape), TILE), shape)
+        self.layout = layout_after(tiles(raster(shape)), shape)
 
         weight = conv.weight.detach().double().flatten(2)
         kernels = torch.einsum("pk,oik->pio", _both_axes(_evaluate(3)), weight)
