@@ -89,7 +89,7 @@ def test_nan_on_one_slice_only_is_caught(user_models):
 
 
 def test_a_graph_made_on_first_use_is_verified(user_models):
-    with pytest.raises(VerificationError, match="HU off"):
+    with pytest.raises(VerificationError, match="errors up to"):
         toolkit.load(f"{user_models}:WrongWhenExported", range=(-1024, 3072))(IMAGES)
 
 

@@ -65,7 +65,7 @@ def test_the_spec_in_the_file_records_the_verification(shipped_onnx):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("WrongWhenExported", r"up to 0\.41 HU off"),
+        ("WrongWhenExported", r"up to 0\.41 HU"),
         ("AlwaysNan", "NaN"),
         ("Shrinks", "same shape"),
         ("NotExportable", "cannot be exported"),
@@ -81,7 +81,7 @@ def test_verify_passes_the_right_model_and_fails_another(tmp_path, tiny, tiny_fi
     assert toolkit.verify(tiny_fixed, tiny).against == "pytorch"
     network = tiny_network()
     network.tail.bias.data[0] += 1e-3
-    with pytest.raises(VerificationError, match="HU off"):
+    with pytest.raises(VerificationError, match="errors up to"):
         toolkit.verify(tiny_fixed, save_checkpoint(tmp_path / "other.safetensors", network))
 
 
@@ -119,7 +119,7 @@ def test_a_changed_truncated_or_foreign_onnx_file_is_refused(tmp_path, tiny_onnx
         ("m.onnx", {"batch": 0}, "out of range"),
         ("m.onnx", {"res": 512, "batch": 10_000}, "1 to 64"),
         ("m.onnx", {"device": "cpu"}, "Add --res"),
-        ("m.onnx", {"precision": "fp8"}, "not supported"),
+        ("m.onnx", {"precision": "fp8"}, "no precision"),
     ],
 )
 def test_wrong_options_are_refused_before_any_work(tmp_path, tiny, name, options, message):

@@ -44,10 +44,11 @@ def test_a_rewritten_network_equals_the_original(arguments, batch, size, for_cpu
 def test_softmax_keeps_its_maximum_where_logits_could_overflow(gain, direct):
     block = tiny_network().stages[0].swins[0].requires_grad_(False)
     block.attn.qkv.weight[:16] *= gain
-    folded = attention.FoldedBlock(block, for_cpu=True)
-    assert isinstance(folded.attention, attention._DirectAttention) == direct
     x = torch.randn(5, 8, 8, 8)
     expected = block(x).flatten(1, 2)
+    attention.fold(block)
+    folded = attention.FoldedBlock(block, for_cpu=True)
+    assert isinstance(folded.attention, attention._DirectAttention) == direct
     torch.testing.assert_close(folded(x.flatten(1, 2), None), expected, rtol=0, atol=1e-4)
 
 

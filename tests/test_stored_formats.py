@@ -22,6 +22,6 @@ def test_a_stored_model_gives_the_pixels_that_it_gave(name):
 def test_a_stored_sidecars_probe_still_fits_its_model():
     spec = Spec.from_json((STORED / "model.engine.json").read_bytes(), "the sidecar")
     denoise = toolkit.load(STORED / "cpu.onnx")
-    parity.check_probe("the model", denoise, spec.engine.probe)
+    parity.check_probe("the model", denoise, spec.engine.probe, spec)
     with pytest.raises(toolkit.VerificationError):
-        parity.check_probe("the model", lambda batch: denoise(batch) + 0.1, spec.engine.probe)
+        parity.check_probe("the model", lambda batch: denoise(batch) + 0.1, spec.engine.probe, spec)

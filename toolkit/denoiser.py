@@ -1,19 +1,26 @@
 """A model on a runtime, callable on arrays of any size that the model takes."""
 
+import math
 import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from toolkit import DEFAULT_MODEL, parity, runtimes
-from toolkit.errors import ToolkitError
+from toolkit import DEFAULT_MODEL, cache, parity, runtimes
+from toolkit.budget import Request, limits
+from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, first_line
 from toolkit.export import specialise
+from toolkit.export.target import Target
 from toolkit.files import PathLike
 from toolkit.models import Model, Range, resolve
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch, Runtime, tensorrt
-from toolkit.spec import Shape, check_precision
+from toolkit.runtimes.lanes import lane_count, run_side_by_side
+from toolkit.spec import Shape, Spec
 
 # Each holds its own buffers.
 LOADED_SHAPES = 3
@@ -24,14 +31,19 @@ def load(
     *,
     runtime: str | None = None,
     device: str | None = None,
-    precision: str = "fp32",
+    precision: str | None = None,
+    max_error: float | None = None,
     weights: PathLike | None = None,
     range: Range | None = None,
     progress: Progress = silent,
 ) -> "Denoiser":
-    """Load `model` on the fastest runtime for `device`: the CPU, unless it is an engine."""
-    check_precision(precision)
-    return Denoiser(resolve(model, weights, range), runtime, device, progress)
+    """Load `model` on the fastest runtime for `device`: the CPU, unless it is an engine.
+
+    `precision` is fp32 unless asked for, or an exported file's own. A reduced one stays within
+    `max_error`, the RMS in the model's unit, of the original module.
+    """
+    request = Request(precision, max_error)
+    return Denoiser(resolve(model, weights, range), runtime, device, progress, request)
 
 
 class Denoiser:
@@ -43,47 +55,73 @@ class Denoiser:
         runtime: str | None = None,
         device: str | None = None,
         progress: Progress = silent,
+        request: Request | None = None,
     ) -> None:
+        self._request = request = request or Request()
         self.name, self.spec = model.name, model.spec
         engine = model.spec.engine
         if engine is not None and device != "cpu":
             tensorrt.check_engine(engine, model.name)
         self.runtime, self.device = runtimes.choose(model.kind, runtime, device)
+        if model.kind == "module":
+            request.check_runs(self.runtime, self.device)
+            request.budget(model.spec)
+        else:
+            request.check_exported(model.spec, model.name)
+            self._check_arithmetic()
         specialise.check_weights(model)
         self._model: Model | None = model
         self._progress = progress
-        self._loaded: dict[Shape | None, Runtime] = {}
+        self._loaded: dict[tuple[Shape, int] | None, tuple[list[Runtime], Spec]] = {}
         self._lock = threading.Lock()
         if engine is not None:
             # Also after a verified build: the plan may now meet another GPU or driver.
-            parity.check_probe(model.name, self._runtime_for(engine.probe.shape).run, engine.probe)
+            parity.check_probe(model.name, self, engine.probe, self.spec)
+        elif self.spec.reduction is not None and (probe := self.spec.reduction.probe) is not None:
+            # Reduced arithmetic differs between processors: without VNNI, int8 sums can saturate.
+            machine = runtimes.backend(self.runtime).check(self.device)
+            passed = cache.key(model.fingerprint, probe, limits(self.spec), self.runtime, machine)
+            if model.fingerprint is None or cache.get(passed) is None:
+                parity.check_probe(model.name, self, probe, self.spec)
+                cache.put(passed, b"")
 
     def __call__(self, pixels: ArrayLike) -> Batch:
         """Denoise (H, W), (slices, H, W) or (slices, channels, H, W); return float32 alike."""
         array = np.asarray(pixels)
         images = self._as_nchw(array)
         result = np.empty(images.shape, np.float32)
-        step = self.spec.batch or 1
-        _, channels, height, width = images.shape
-        for first in range(0, len(images), step):
-            count = min(step, len(images) - first)
-            # A fixed batch is filled up with copies of its last slice.
-            picks = np.minimum(np.arange(first, first + step), len(images) - 1)
-            batch = np.ascontiguousarray(images[picks], np.float32)
-            if (bad := _first_not_finite(batch)) is not None:
-                raise ToolkitError(
-                    f"Slice {first + bad} of the input holds NaN or infinite values.\n"
-                    f"Replace them, for example with -2000, which counts as padding."
-                )
-            with self._lock:
-                output = self._runtime_for((step, channels, height, width)).run(batch)
-            if (bad := _first_not_finite(output)) is not None:
-                raise ToolkitError(
-                    f"{self.name} gave NaN or infinite values for slice {first + bad}.\n"
-                    "Do not use this model on such images; check its weights and range."
-                )
-            result[first : first + count] = output[:count]
+        for i, output in enumerate(self.stream(images, len(images), *images.shape[2:])):
+            result[i] = output
         return result.reshape(array.shape)
+
+    def stream(
+        self, images: Iterable[ArrayLike], count: int, height: int, width: int
+    ) -> Iterator[Batch]:
+        """Denoise about `count` images as they come; yield each as (channels, H, W), in order."""
+        shape = (self.spec.batch or 1, self.spec.channels, height, width)
+        step, lanes = shape[0], self._lanes(shape, count)
+        numbered = enumerate(images)
+        while taken := [self._checked(*each, shape) for each in islice(numbered, step * lanes)]:
+            # A fixed batch is filled up with copies of the last slice.
+            filled = [image for _, image in taken] + [taken[-1][1]] * (-len(taken) % step)
+            batches = [
+                np.array(filled[i : i + step], order="C") for i in range(0, len(filled), step)
+            ]
+            with self._lock:
+                outputs = run_side_by_side(self._start(shape, lanes)[0], batches)
+            for (number, _), output in zip(taken, chain(*outputs), strict=False):
+                if not np.isfinite(output).all():
+                    raise ToolkitError(
+                        f"{self.name} gave NaN or infinite values for slice {number}.\n"
+                        "Do not use this model on such images; check its weights and range."
+                    )
+                yield output
+
+    def prepare(self, height: int, width: int, count: int = 1) -> Spec:
+        """Get ready for `count` images of this size, and describe what will run on them."""
+        shape = (self.spec.batch or 1, self.spec.channels, height, width)
+        with self._lock:
+            return self._start(shape, self._lanes(shape, count))[1]
 
     def close(self) -> None:
         """Free the runtime's memory."""
@@ -97,9 +135,21 @@ class Denoiser:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_arithmetic(self) -> None:
+        if self.runtime == "onnxruntime" and "bf16" in self.spec.precisions:
+            raise UnavailableError(
+                f"{self.name} has bf16 layers, which onnxruntime cannot load.\n"
+                "Use openvino or tensorrt, or export it in another precision."
+            )
+        try:
+            runtimes.check_computes(self.runtime, self.device, self.spec.precisions)
+        except UnavailableError as error:
+            note = f"{first_line(error)}, so it computes those layers of {self.name} in fp32."
+            warnings.warn(note, ToolkitWarning, stacklevel=4)
+
     def _as_nchw(self, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind not in "iuf":
-            raise ToolkitError(f"The pixels are {array.dtype}.\nGive numbers in {self.spec.unit}.")
+            raise ToolkitError(f"The pixels are {array.dtype}.\nGive real numbers.")
         channels = self.spec.channels
         if array.ndim in (2, 3) and channels == 1:
             array = array[None, None] if array.ndim == 2 else array[:, None]
@@ -112,22 +162,37 @@ class Denoiser:
         self.spec.check_size(array.shape[2], array.shape[3], self.name)
         return array
 
-    def _runtime_for(self, shape: Shape) -> Runtime:
+    def _checked(self, number: int, image: ArrayLike, shape: Shape) -> tuple[int, Batch]:
+        pixels = self._as_nchw(np.asarray(image)[None])[0].astype(np.float32, copy=False)
+        if pixels.shape != shape[1:]:
+            raise ToolkitError(
+                f"Slice {number} has the shape {pixels.shape}, not {shape[1:]}.\n"
+                "Stream each size by itself."
+            )
+        if not np.isfinite(pixels).all():
+            raise ToolkitError(
+                f"Slice {number} of the input holds NaN or infinite values.\n"
+                f"Replace them, for example with -2000, which counts as padding."
+            )
+        return number, pixels
+
+    def _lanes(self, shape: Shape, count: int) -> int:
+        self.spec.check_size(shape[2], shape[3], self.name)
+        if self.device != "cpu" or self.runtime == "torch":
+            return 1
+        return lane_count(count // shape[0], math.prod(shape))
+
+    def _start(self, shape: Shape, lanes: int) -> tuple[list[Runtime], Spec]:
         if self._model is None:
             raise ToolkitError("This denoiser is closed.\nCall toolkit.load again.")
-        key = None if self._model.kind == "engine" else shape
-        runtime = self._loaded.pop(key, None)
-        if runtime is None:
+        key = None if self._model.kind == "engine" else (shape, lanes)
+        started = self._loaded.pop(key, None)
+        if started is None:
             if len(self._loaded) == LOADED_SHAPES:
                 del self._loaded[next(iter(self._loaded))]
-            task = f"Optimising and verifying {self.name} for {shape[2]}x{shape[3]}"
-            runtime = specialise.start(
-                self._model, shape, self.runtime, self.device, lambda: self._progress(task, 0, None)
+            target = Target.at(shape, self.runtime, self.device)
+            started = specialise.start(
+                self._model, shape, lanes, target, self._request, self._progress
             )
-        self._loaded[key] = runtime
-        return runtime
-
-
-def _first_not_finite(batch: Batch) -> int | None:
-    finite = np.isfinite(batch).all((1, 2, 3))
-    return None if finite.all() else int(finite.argmin())
+        self._loaded[key] = started
+        return started

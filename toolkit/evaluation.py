@@ -12,11 +12,10 @@ from toolkit.files import PathLike
 from toolkit.images.pairs import Pairs, read_pairs
 from toolkit.models import Range, as_list
 from toolkit.progress import Progress, silent
-from toolkit.quality.metrics import Scores, score
+from toolkit.quality.metrics import ABDOMEN_WINDOW, Scores, score
 from toolkit.runtimes import Batch
 from toolkit.spec import is_range
 
-ABDOMEN_WINDOW = (-300.0, 300.0)
 NO_MODEL = "(input)"
 
 
@@ -37,6 +36,8 @@ def evaluate(
     window: Range = ABDOMEN_WINDOW,
     runtime: str | None = None,
     device: str | None = None,
+    precision: str | None = None,
+    max_error: float | None = None,
     weights: PathLike | None = None,
     range: Range | None = None,
     progress: Progress = silent,
@@ -47,9 +48,20 @@ def evaluate(
     names = as_list(models)
     patients = read_pairs(Path(data))
     denoisers = [
-        load(name, runtime=runtime, device=device, weights=weights, range=range, progress=progress)
+        load(
+            name,
+            runtime=runtime,
+            device=device,
+            precision=precision,
+            max_error=max_error,
+            weights=weights,
+            range=range,
+            progress=progress,
+        )
         for name in names
     ]
+    for denoiser in denoisers:
+        denoiser.spec.check_hu(denoiser.name)
     rows = []
     for name, denoiser in zip(names, denoisers, strict=True):
         with denoiser:

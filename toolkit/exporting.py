@@ -1,21 +1,26 @@
 """Writes an ONNX file or an engine. It gets its name only after it has passed verification."""
 
 import hashlib
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
 from msgspec.structs import replace
 
 from toolkit import DEFAULT_MODEL, artifacts, parity, runtimes, verification
-from toolkit.errors import ToolkitError
+from toolkit.budget import Request
+from toolkit.errors import ToolkitError, UnavailableError, first_line
 from toolkit.export import engine
-from toolkit.export.specialise import reference_of
+from toolkit.export.cases import Slices, read_slices
+from toolkit.export.programs import make_graph
+from toolkit.export.runners import reference_of
+from toolkit.export.target import Target
 from toolkit.files import PathLike, refuse_existing, staged
-from toolkit.images.phantom import phantom
 from toolkit.models import Model, Range, resolve
 from toolkit.progress import Progress, silent
-from toolkit.runtimes import Batch, nvidia
-from toolkit.spec import Engine, Size, Spec, as_size, check_precision
+from toolkit.runtimes import nvidia
+from toolkit.spec import USUAL_SIDE, Engine, Size, Spec, as_size
 
 # 64 slices of 512x512.
 MAX_BATCH_PIXELS = 2**24
@@ -34,7 +39,8 @@ def export_model(
     res: int | Size | None = None,
     batch: int | None = None,
     device: str | None = None,
-    precision: str = "fp32",
+    precision: str | None = None,
+    max_error: float | None = None,
     data: PathLike | None = None,
     weights: PathLike | None = None,
     range: Range | None = None,
@@ -43,9 +49,10 @@ def export_model(
     """Export `model` to `output`, an `.onnx` or `.engine` file; by default `<model>.onnx`.
 
     `res` fixes the size, and the batch at 1 unless given, which allows the exact rewrites. With
-    `device="cpu"` those that suit only a CPU apply too. `data` adds slices to verify on.
+    `device="cpu"` those that suit only a CPU apply too. `precision` and `max_error` are as for
+    `load`. `data` adds slices to verify on, and others to calibrate a reduced precision on.
     """
-    check_precision(precision)
+    request = Request(precision, max_error)
     runtimes.check_device(device)
     source = resolve(model, weights, range)
     path = Path(output or Path(source.name.rpartition(":")[2]).stem + ".onnx")
@@ -56,22 +63,32 @@ def export_model(
         raise ToolkitError(
             f"{source.name} cannot be exported to {suffix}.\nStart from its checkpoint."
         )
+    if source.kind == "onnx":
+        request.check_exported(source.spec, source.name)
     if device == "cpu" and (suffix == ".engine" or res is None):
         raise ToolkitError(
             "--device cpu tunes an ONNX file for one size.\nAdd --res and write .onnx, or drop it."
         )
-    spec = _narrow(source, res, batch, for_engine=suffix == ".engine")
-    with staged(path) as draft:
-        cases = verification.cases_for(spec, data)
-        if suffix == ".onnx":
-            written = _to_onnx(source, spec, path.name, device == "cpu", cases, progress)
-            draft.write_bytes(written.content)
-        else:
-            with staged(artifacts.sidecar(path)) as sidecar:
-                written = _to_engine(source, spec, path.name, cases, progress)
-                draft.write_bytes(written.content)
-                sidecar.write_text(written.spec.to_json(), "utf-8")
-                refuse_existing(path)
+    for_engine = suffix == ".engine"
+    spec = _narrow(source, res, batch, for_engine=for_engine)
+    with ExitStack() as stack:
+        draft = stack.enter_context(staged(path))
+        if for_engine:
+            sidecar = stack.enter_context(staged(artifacts.sidecar(path)))
+            engine.target_gpu()  # Without TensorRT, fail before the slow work.
+        slices = read_slices(data, spec, calibrating=request.reduces and source.kind == "module")
+        written = source
+        if source.kind == "module":
+            target = _target(request, spec, device, for_engine=for_engine)
+            progress("Tracing", 0, None)
+            graph, spec = make_graph(source, spec, target, request, slices, progress)
+            written = _to_onnx(source, graph, spec, path.name, slices, progress)
+            spec = written.spec
+        if for_engine:
+            written = _to_engine(source, written.content, spec, path.name, slices, progress)
+            sidecar.write_text(written.spec.to_json(), "utf-8")
+        draft.write_bytes(written.content)
+        refuse_existing(path)
     return Exported(path, written.spec)
 
 
@@ -85,45 +102,67 @@ def _narrow(source: Model, res: int | Size | None, batch: int | None, *, for_eng
             f"{source.name} was built for batches of {spec.batch}, not {batch}.\n"
             f"Export it again from its checkpoint with --batch {batch}."
         )
-    height, width = size or (engine.USUAL_SIDE, engine.USUAL_SIDE)
+    height, width = size or (USUAL_SIDE, USUAL_SIDE)
     most = MAX_BATCH_PIXELS // max(height * width, 64 * 64)
     if batch is not None and not 1 <= batch <= most:
         raise ToolkitError(f"A batch of {batch} is out of range.\nUse 1 to {most} at this size.")
     batch = batch or spec.batch or (1 if size or for_engine else None)
     max_side = engine.DYNAMIC_MAX_SIDE if for_engine and size is None else spec.max_side
-    return replace(spec, size=size, batch=batch, max_side=max_side)
+    narrowed = replace(spec, size=size, batch=batch, max_side=max_side)
+    # Only its probe still ties such a file to the PyTorch module.
+    if spec.precision != "fp32" and narrowed.usual_shape != spec.usual_shape:
+        raise ToolkitError(
+            f"{source.name} is in {spec.precision}, and keeps the sizes that it was verified at.\n"
+            "Give --res and --batch when you export it from its checkpoint."
+        )
+    return narrowed
+
+
+def _target(request: Request, spec: Spec, device: str | None, *, for_engine: bool) -> Target:
+    """`auto` is timed where the file will run, which is this CPU unless a GPU is named."""
+    auto = request.precision == "auto"
+    if for_engine or device == "cuda":
+        if not auto:
+            return Target(None, "cuda", for_cpu=False)
+        try:
+            runtime, _ = runtimes.choose("module", "tensorrt" if for_engine else None, "cuda")
+        except UnavailableError as error:
+            raise UnavailableError(
+                f"--precision auto times its candidates on the GPU. {first_line(error)}.\n"
+                "Export on the machine that will run it, or use --precision fp16."
+            ) from error
+        request.check_runs(runtime, "cuda")
+        return Target(runtime, "cuda", for_cpu=False)
+    if device is None and not auto:
+        return Target(None, None, for_cpu=False)
+    runtime, device = runtimes.choose("module", None, "cpu")
+    request.check_runs(runtime, device)
+    return Target(runtime, device, for_cpu=spec.size is not None)
 
 
 def _to_onnx(
-    source: Model, spec: Spec, name: str, for_cpu: bool, cases: dict[str, Batch], progress: Progress
+    source: Model, graph: bytes, spec: Spec, name: str, slices: Slices, progress: Progress
 ) -> Model:
-    from toolkit.export.graph import trace
-    from toolkit.export.rewrites import rewrite
-    from toolkit.networks.contract import Contract
-
-    progress("Tracing", 0, None)
-    module = Contract(source.module.network, spec).eval()
-    if spec.size is not None:
-        module = rewrite(module, (spec.batch or 1, spec.channels, *spec.size), for_cpu=for_cpu)
-    proto = trace(module)
-    content, spec = artifacts.pack_onnx(proto, module.spec)
-    passed = verification.check(Model(name, "onnx", spec, None, content), source, cases, progress)
+    if spec.reduction is not None and spec.precision != "fp32":
+        probe = parity.make_probe(reference_of(source)[0], spec)
+        spec = replace(spec, reduction=replace(spec.reduction, probe=probe))
+    proto = onnx.load_from_string(graph)
+    content, spec = artifacts.pack_onnx(proto, spec)
+    passed = verification.check(Model(name, "onnx", spec, None, content), source, slices, progress)
     content, spec = artifacts.pack_onnx(proto, replace(spec, verification=passed))
     return Model(name, "onnx", spec, None, content)
 
 
 def _to_engine(
-    source: Model, spec: Spec, name: str, cases: dict[str, Batch], progress: Progress
+    source: Model, graph: bytes, spec: Spec, name: str, slices: Slices, progress: Progress
 ) -> Model:
-    gpu = engine.target_gpu()
-    graph = source
-    if source.kind == "module":
-        graph = _to_onnx(source, spec, name, False, cases, progress)
-        spec = graph.spec
+    if spec.reduction is None or (probe := spec.reduction.probe) is None:
+        probe = parity.make_probe(reference_of(source)[0], spec)
+    else:
+        spec = replace(spec, reduction=replace(spec.reduction, probe=None))
     progress("Building the engine", 0, None)
-    plan = engine.build_plan(graph.content, spec)
-    trt = nvidia.library()
-    _, usual, _ = engine.profile_shapes(spec)
+    plan = engine.build_plan(graph, spec)
+    gpu, trt = engine.target_gpu(), nvidia.library()
     record = Engine(
         library="tensorrt" if trt.__name__ == "tensorrt" else "tensorrt_rtx",
         version=trt.__version__,
@@ -131,15 +170,13 @@ def _to_engine(
         capability=gpu.capability if gpu else None,
         plan_sha256=hashlib.sha256(plan).hexdigest(),
         status="not run",
-        probe=parity.make_probe(
-            reference_of(source)[0], usual, phantom((1, 1, *parity.PROBE_TILE))
-        ),
+        probe=probe,
     )
     # What was measured on the graph says nothing about the plan.
     spec = replace(spec, engine=record, verification=None)
     if gpu is not None:
         passed = verification.check(
-            Model(name, "engine", spec, None, plan), source, cases, progress
+            Model(name, "engine", spec, None, plan), source, slices, progress
         )
         spec = replace(spec, engine=replace(record, status="verified"), verification=passed)
     return Model(name, "engine", spec, None, plan)

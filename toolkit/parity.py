@@ -1,14 +1,17 @@
 """Measures how far an output is from the reference, and refuses what is too far."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from toolkit.budget import limits
 from toolkit.errors import VerificationError
+from toolkit.images.phantom import phantom
+from toolkit.images.samples import in_unit
 from toolkit.runtimes import Batch
-from toolkit.spec import Against, Deviation, Probe, Shape, Verification
+from toolkit.spec import Against, Budget, Deviation, Probe, Shape, Spec, Verification
 
-FP32_TOLERANCE_HU = 0.05
 # Primes, so that the pattern and the samples line up with no window, tile or row.
 PROBE_TILE = (61, 67)
 PROBE_SAMPLES = 8191
@@ -17,10 +20,18 @@ Run = Callable[[Batch], Batch]
 
 
 def deviation(case: str, output: Batch, expected: Batch) -> Deviation:
-    error = output.astype(np.float64) - expected
     n, c, h, w = expected.shape
+    if not np.isfinite(output).all():
+        return Deviation(case, (n, c, h, w), math.inf, math.inf, math.inf)
+    error = output.astype(np.float64) - expected
     rms, largest = np.sqrt(np.mean(error**2)), np.abs(error).max()
     return Deviation(case, (n, c, h, w), float(rms), float(largest), float(error.mean()))
+
+
+def describe(found: Deviation, spec: Spec) -> str:
+    if found.max == math.inf:
+        return "NaN or infinite values"
+    return f"errors up to {spec.amount(found.max)} (RMS {found.rms:.3g}, bias {found.bias:+.2g})"
 
 
 def compare(
@@ -29,62 +40,82 @@ def compare(
     reference: Run,
     cases: Mapping[str, Batch],
     against: Against,
+    spec: Spec,
 ) -> Verification:
     """Check every runtime in `runs` on every case, and keep each case's worst deviation."""
-    worst = []
+    worst, budget = [], limits(spec)
     for case, batch in cases.items():
         expected = reference(batch)
-        found = [_check(f"{name} on {r}", case, run(batch), expected) for r, run in runs.items()]
-        worst.append(max(found, key=lambda d: d.max))
-    return Verification(against, tuple(runs), FP32_TOLERANCE_HU, tuple(worst))
+        found = [
+            check(f"{name} on {r}", case, run(batch), expected, spec, budget)
+            for r, run in runs.items()
+        ]
+        worst.append(max(found, key=budget.share))
+    return Verification(against, tuple(runs), budget.max, tuple(worst))
 
 
-def make_probe(reference: Run, shape: Shape, pattern: Batch) -> Probe:
-    """Record how `reference` answers `pattern`, an image of PROBE_TILE repeated over `shape`."""
-    tile = pattern.astype("<i2").tobytes()
-    expected = _sample(reference(_probe_input(tile, shape)))
-    return Probe(shape, tile, expected.astype("<f4").tobytes())
-
-
-def check_probe(name: str, run: Run, probe: Probe) -> None:
-    output = run(_probe_input(probe.tile, probe.shape))
-    expected = np.frombuffer(probe.expected, "<f4").reshape(1, 1, 1, -1)
-    _check(name, "its stored probe", _sample(output), expected)
-
-
-def _probe_input(tile: bytes, shape: Shape) -> Batch:
-    n, c, h, w = shape
-    # The images of a batch lie one below another, so each meets the pattern at another row.
-    rows, columns = np.arange(n * c * h) % PROBE_TILE[0], np.arange(w) % PROBE_TILE[1]
-    pattern = np.frombuffer(tile, "<i2").reshape(PROBE_TILE)
-    return pattern[rows[:, None], columns].reshape(shape).astype(np.float32)
-
-
-def _sample(output: Batch) -> Batch:
-    places = np.arange(PROBE_SAMPLES) * (output.size - 1) // (PROBE_SAMPLES - 1)
-    return output.ravel()[places].reshape(1, 1, 1, -1)
-
-
-def _check(name: str, case: str, output: Batch, expected: Batch) -> Deviation:
+def check(
+    name: str, case: str, output: Batch, expected: Batch, spec: Spec, budget: Budget
+) -> Deviation:
     where = f"{case} ({'x'.join(map(str, expected.shape))})"
+    check_reference(where, expected)
+    reduced = spec.precision != "fp32"
+    if output.shape != expected.shape:
+        fault = f"its output has the shape {output.shape}"
+    else:
+        found = deviation(case, output, expected)
+        if budget.share(found) <= 1:
+            return found
+        others = f" (RMS {budget.rms:.3g}, bias {budget.bias:.3g})" if reduced else ""
+        fault = (
+            f"it gives {describe(found, spec)}, and the limit is {spec.amount(budget.max)}{others}"
+        )
+    step = "if the model depends on the image's size, export it with --res"
+    if reduced:
+        step = "on this machine, use --precision auto or fp32 with its checkpoint"
+    raise VerificationError(
+        f"{name} failed verification on {where}: {fault}.\n"
+        f"Do not use it. Check that it comes from this model; {step}."
+    )
+
+
+def check_reference(where: str, expected: Batch) -> None:
     if not np.isfinite(expected).all():
         raise VerificationError(
             f"The original model gives NaN or infinite values on {where}.\n"
             "Check its weights, and the --range that it was trained with."
         )
-    if output.shape != expected.shape:
-        fault = f"its output has the shape {output.shape}"
-    elif not np.isfinite(output).all():
-        fault = "it gives NaN or infinite values"
-    else:
-        found = deviation(case, output, expected)
-        if found.max <= FP32_TOLERANCE_HU:
-            return found
-        fault = (
-            f"it is up to {found.max:.3g} HU off (RMS {found.rms:.3g}, bias {found.bias:+.3g}), "
-            f"and the limit is {FP32_TOLERANCE_HU} HU"
-        )
-    raise VerificationError(
-        f"{name} failed verification on {where}: {fault}.\nDo not use it. Check that it comes from "
-        "this model; if the model depends on the image's size, export it with --res."
-    )
+
+
+def probe_input(spec: Spec) -> Batch:
+    """A small phantom, repeated over the usual shape."""
+    return _repeated(_probe_tile(), spec.usual_shape, spec)
+
+
+def make_probe(reference: Run, spec: Spec) -> Probe:
+    """Record how `reference` answers `probe_input(spec)`."""
+    expected = _sample(reference(probe_input(spec)))
+    return Probe(spec.usual_shape, _probe_tile(), expected.astype("<f4").tobytes())
+
+
+def check_probe(name: str, run: Run, probe: Probe, spec: Spec) -> None:
+    output = run(_repeated(probe.tile, probe.shape, spec))
+    expected = np.frombuffer(probe.expected, "<f4").reshape(1, 1, 1, -1)
+    check(name, "its stored probe", _sample(output), expected, spec, limits(spec))
+
+
+def _probe_tile() -> bytes:
+    return phantom((1, 1, *PROBE_TILE)).astype("<i2").tobytes()
+
+
+def _repeated(tile: bytes, shape: Shape, spec: Spec) -> Batch:
+    n, c, h, w = shape
+    # The images of a batch lie one below another, so each meets the pattern at another row.
+    rows, columns = np.arange(n * c * h) % PROBE_TILE[0], np.arange(w) % PROBE_TILE[1]
+    pattern = np.frombuffer(tile, "<i2").reshape(PROBE_TILE)
+    return in_unit(pattern[rows[:, None], columns].reshape(shape).astype(np.float32), spec)
+
+
+def _sample(output: Batch) -> Batch:
+    places = np.arange(PROBE_SAMPLES) * (output.size - 1) // (PROBE_SAMPLES - 1)
+    return output.ravel()[places].reshape(1, 1, 1, -1)

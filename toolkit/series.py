@@ -1,14 +1,19 @@
-"""Denoises DICOM files into derived series, one slice in memory at a time."""
+"""Denoises DICOM files into derived series, with a few slices in memory at a time."""
 
 import os
 import warnings
-from contextlib import ExitStack
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-
-import numpy as np
+from typing import TypeVar
 
 from toolkit import DEFAULT_MODEL
+from toolkit.budget import limits
 from toolkit.denoiser import Denoiser, load
 from toolkit.errors import ToolkitError, ToolkitWarning, first_line
 from toolkit.files import PathLike, staged
@@ -18,18 +23,27 @@ from toolkit.images.preview import save_preview
 from toolkit.models import Range
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch
-from toolkit.spec import PADDING_BELOW_HU
+from toolkit.spec import PADDING_BELOW_HU, Size, Spec
 
 UNDECLARED_PADDING = (
     "The corners look like padding, but no PixelPaddingValue declares it. Pixels below "
     f"{PADDING_BELOW_HU} HU were treated as padding and kept as they are."
 )
 DENOISED_BEFORE = "The input was already denoised by toolkit; a second pass removes more detail."
+# Enough for the next round of the widest CPU.
+SLICES_AHEAD = 16
+
+T = TypeVar("T")
+R = TypeVar("R")
+_Read = tuple[dicom.Header, dicom.Slice, Batch]
 
 
 @dataclass(frozen=True)
 class Denoised:
-    """What `denoise` wrote, and the input files that it left out, with the reasons."""
+    """What `denoise` wrote, and the input files that it left out, with the reasons.
+
+    `specs` describes what ran on each size of slice.
+    """
 
     output: Path
     series: int
@@ -37,6 +51,7 @@ class Denoised:
     skipped: dict[Path, str]
     runtime: str
     device: str
+    specs: dict[Size, Spec]
 
 
 def denoise(
@@ -46,7 +61,8 @@ def denoise(
     model: PathLike = DEFAULT_MODEL,
     runtime: str | None = None,
     device: str | None = None,
-    precision: str = "fp32",
+    precision: str | None = None,
+    max_error: float | None = None,
     weights: PathLike | None = None,
     range: Range | None = None,
     preview: PathLike | None = None,
@@ -77,30 +93,27 @@ def denoise(
                 runtime=runtime,
                 device=device,
                 precision=precision,
+                max_error=max_error,
                 weights=weights,
                 range=range,
                 progress=progress,
             )
         )
-        headers = [header for series in found.series for header in series]
-        for size in {header.size for header in headers}:
+        denoiser.spec.check_hu(denoiser.name)
+        sizes = Counter(header.size for series in found.series for header in series)
+        for size in sizes:
             denoiser.spec.check_size(*size, denoiser.name)
-        job = _Job(denoiser, root, draft, picture, found.series[0][len(found.series[0]) // 2])
+        pictured = found.series[0][len(found.series[0]) // 2]
+        job = _Job(denoiser, sizes, root, draft, picture, pictured)
         done = 0
         for series in found.series:
-            derived = DerivedSeries(
-                f"Denoised by {denoiser.spec.network} in {denoiser.spec.precision}, weights "
-                f"SHA-256 {denoiser.spec.weights_sha256}"
-            )
-            for chunk in _chunks(series, denoiser.spec.batch or 1):
-                progress("Denoising", done, len(headers))
-                job.process(chunk, derived)
-                done += len(chunk)
-        progress("Denoising", done, len(headers))
+            for _ in stack.enter_context(closing(job.process(series))):
+                done += 1
+                progress("Denoising", done, sizes.total())
     for note in sorted(job.notes):
         warnings.warn(note, ToolkitWarning, stacklevel=2)
     return Denoised(
-        output, len(found.series), done, found.skipped, denoiser.runtime, denoiser.device
+        output, len(found.series), done, found.skipped, denoiser.runtime, denoiser.device, job.specs
     )
 
 
@@ -110,48 +123,77 @@ class _Job:
     def __init__(
         self,
         denoiser: Denoiser,
+        sizes: Counter[Size],
         root: Path,
         draft: Path,
         picture: Path | None,
         pictured: dicom.Header,
     ) -> None:
-        self.denoiser, self.root, self.draft = denoiser, root, draft
+        self.denoiser, self.sizes, self.root, self.draft = denoiser, sizes, root, draft
         self.picture, self.pictured = picture, pictured
         self.notes: set[str] = set()
+        self.specs: dict[Size, Spec] = {}
 
-    def process(self, headers: list[dicom.Header], derived: DerivedSeries) -> None:
-        slices = [dicom.read_slice(header.path) for header in headers]
-        noisy = np.stack([self._model_input(image) for image in slices])
-        for header, image, before, after in zip(
-            headers, slices, noisy, self.denoiser(noisy), strict=True
-        ):
-            target = self.draft / header.path.relative_to(self.root)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                derived.write(image, after - before, target)
-            except Exception as error:  # pydicom meets a bad attribute only when it needs it.
-                raise ToolkitError(
-                    f"Cannot write the denoised {header.path}: {first_line(error)}.\n"
-                    "Check the free space, and the source's header with a DICOM validator."
-                ) from error
-            if self.picture is not None and header is self.pictured:
-                save_preview(image.hu(), dicom.read_slice(target).hu(), self.picture)
+    def process(self, series: list[dicom.Header]) -> Generator[None]:
+        """Yield once for each slice. One thread reads ahead and another writes behind."""
+        for size in dict.fromkeys(header.size for header in series):
+            self.specs[size] = self.denoiser.prepare(*size, self.sizes[size])
+        used = " or ".join(sorted({_arithmetic(self.specs[header.size]) for header in series}))
+        spec = self.denoiser.spec
+        derived = DerivedSeries(
+            f"Denoised by {spec.network} in {used}, weights SHA-256 {spec.weights_sha256}"
+        )
+        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+            for size, headers in groupby(series, lambda header: header.size):
+                waiting: deque[_Read] = deque()
+                inputs = _note(waiting, _ahead(reader, self._read, headers))
+                outputs = self.denoiser.stream(inputs, self.sizes[size], *size)
+                results = ((waiting.popleft(), output[0]) for output in outputs)
+                yield from _ahead(writer, partial(self._write, derived), results)
 
-    def _model_input(self, image: dicom.Slice) -> Batch:
-        hu = image.hu()
+    def _read(self, header: dicom.Header) -> _Read:
+        image = dicom.read_slice(header.path)
         if is_ours(image.dataset):
             self.notes.add(DENOISED_BEFORE)
+        hu = image.model_input()
         if image.padding is None and hu[0, 0] < PADDING_BELOW_HU:
             self.notes.add(UNDECLARED_PADDING)
-        # Declared padding may have any value; the model knows it by a low one.
-        hu[image.is_padding(image.stored)] = 2 * PADDING_BELOW_HU
-        return hu
+        return header, image, hu
+
+    def _write(self, derived: DerivedSeries, result: tuple[_Read, Batch]) -> None:
+        (header, image, before), after = result
+        target = self.draft / header.path.relative_to(self.root)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            derived.write(image, after - before, target)
+        except Exception as error:  # pydicom meets a bad attribute only when it needs it.
+            raise ToolkitError(
+                f"Cannot write the denoised {header.path}: {first_line(error)}.\n"
+                "Check the free space, and the source's header with a DICOM validator."
+            ) from error
+        if self.picture is not None and header is self.pictured:
+            save_preview(image.hu(), dicom.read_slice(target).hu(), self.picture)
 
 
-def _chunks(series: list[dicom.Header], length: int) -> list[list[dicom.Header]]:
-    chunks: list[list[dicom.Header]] = []
-    for header in series:
-        if not chunks or len(chunks[-1]) == length or chunks[-1][0].size != header.size:
-            chunks.append([])
-        chunks[-1].append(header)
-    return chunks
+def _arithmetic(spec: Spec) -> str:
+    if spec.precision == "fp32":
+        return spec.precision
+    return f"{spec.precision} (verified to {spec.amount(limits(spec).rms)} RMS)"
+
+
+def _note(waiting: deque[_Read], reads: Iterable[_Read]) -> Iterator[Batch]:
+    """Yield each slice's pixels, and keep the slice until they come back."""
+    for read in reads:
+        waiting.append(read)
+        yield read[2]
+
+
+def _ahead(pool: Executor, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `pool.map`, but with a bounded number of items in memory."""
+    started: deque[Future[R]] = deque()
+    for item in items:
+        started.append(pool.submit(work, item))
+        while started and (len(started) > SLICES_AHEAD or started[0].done()):
+            yield started.popleft().result()
+    while started:
+        yield started.popleft().result()

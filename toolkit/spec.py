@@ -9,20 +9,26 @@ from msgspec import Struct
 
 from toolkit.errors import ToolkitError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A file gets the lowest version that can describe it."""
 METADATA_KEY = "toolkit.spec"
 INPUT = "image"
 OUTPUT = "denoised"
 MAX_SIDE = 2048
+USUAL_SIDE = 512
 PADDING_BELOW_HU = -1400
 """Scanners fill what they did not reconstruct with such values as -1500, -2000 and -3024."""
 GROUPS = "cache-sized groups"
 """The rewrite that puts layers in Loops, which suits only a CPU."""
+UNSIGNED = "unsigned int8"
+"""The rewrite that gives inputs without a sign one more bit, which TensorRT does not take."""
 
 Size = tuple[int, int]
 Shape = tuple[int, int, int, int]
 """Batch, channels, height, width."""
 
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+HALVES: tuple[Precision, ...] = ("fp16", "bf16")
 Against = Literal["pytorch", "onnx"]
 
 
@@ -36,6 +42,21 @@ class Deviation(Struct, frozen=True):
     bias: float
 
 
+class Budget(Struct, frozen=True):
+    """The largest deviation allowed on any one image."""
+
+    rms: float
+    max: float
+    bias: float
+
+    def times(self, factor: float) -> "Budget":
+        return Budget(self.rms * factor, self.max * factor, self.bias * factor)
+
+    def share(self, found: Deviation) -> float:
+        """How much of its tightest limit `found` uses."""
+        return max(found.rms / self.rms, found.max / self.max, abs(found.bias) / self.bias)
+
+
 class Verification(Struct, frozen=True):
     """What a passed comparison measured."""
 
@@ -46,11 +67,35 @@ class Verification(Struct, frozen=True):
 
 
 class Probe(Struct, frozen=True):
-    """An input and samples of its right output: checks an engine where its model is not at hand."""
+    """An input and samples of its right output: checks a file where its model is not at hand."""
 
     shape: Shape
     tile: bytes
     expected: bytes
+
+
+class Trial(Struct, frozen=True):
+    """A candidate of `auto`: its time, unless it was out before, and why it lost, unless it won."""
+
+    precision: str
+    latency_ms: float | None
+    lost: str | None
+
+
+class Reduction(Struct, frozen=True, kw_only=True):
+    """How a precision was chosen. Layers that `layers` does not name are in fp32.
+
+    `held_back` says why a layer is not in the lowest precision. `data_slices` counts the user's
+    slices in the calibration.
+    """
+
+    budget: Budget
+    data_slices: int
+    layers: dict[str, Precision]
+    held_back: dict[str, str]
+    timed_on: str | None = None
+    trials: tuple[Trial, ...] = ()
+    probe: Probe | None = None
 
 
 class Engine(Struct, frozen=True):
@@ -70,13 +115,14 @@ class Spec(Struct, frozen=True, kw_only=True):
 
     The network sees `normalize[0]` as 0 and `normalize[1]` as 1. Pixels outside `range` are clamped
     on the way in and returned unchanged. `size` and `batch` are None where they are dynamic.
+    A model without a `unit` takes 0 to 1. `precision` is the lowest of any layer.
     """
 
-    version: int = FORMAT_VERSION
+    version: int = 1
     network: str
     arguments: dict[str, Any] = {}
     channels: int = 1
-    unit: Literal["HU"] = "HU"
+    unit: Literal["HU"] | None = "HU"
     range: tuple[float, float]
     normalize: tuple[float, float]
     multiple: int = 1
@@ -85,7 +131,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     size: Size | None = None
     batch: int | None = None
     tile_overlap: int | None = None
-    precision: Literal["fp32"] = "fp32"
+    precision: Precision = "fp32"
+    reduction: Reduction | None = None
     weights_sha256: str = ""
     graph_sha256: str | None = None
     rewrites: tuple[str, ...] = ()
@@ -96,6 +143,20 @@ class Spec(Struct, frozen=True, kw_only=True):
         for low, high in (self.range, self.normalize):
             if not is_range(low, high):
                 raise ValueError(f"a range needs finite LO < HI, not {low:g} {high:g}")
+        if self.precision != "fp32" and self.reduction is None:
+            raise ValueError(f"{self.precision} needs an error budget")
+
+    @property
+    def precisions(self) -> set[Precision]:
+        """All that it uses besides fp32."""
+        return set(self.reduction.layers.values()) if self.reduction else set()
+
+    @property
+    def usual_shape(self) -> Shape:
+        return (self.batch or 1, self.channels, *(self.size or (USUAL_SIDE, USUAL_SIDE)))
+
+    def amount(self, value: float) -> str:
+        return f"{value:.3g} {self.unit or 'of the range'}"
 
     def to_json(self) -> str:
         return msgspec.json.format(msgspec.json.encode(self)).decode()
@@ -115,6 +176,14 @@ class Spec(Struct, frozen=True, kw_only=True):
             raise ToolkitError(
                 f"The Spec in {origin} is damaged: {error}.\nCopy or export the model again."
             ) from error
+
+    def check_hu(self, name: str) -> None:
+        """Refuse CT to a model without a unit."""
+        if self.unit != "HU":
+            raise ToolkitError(
+                f"{name} takes values from 0 to 1, but these images are in HU.\n"
+                "Give --range LO HI: the HU that it was trained to see as 0 and 1."
+            )
 
     def check_size(self, height: int, width: int, name: str) -> None:
         """Refuse an image that the model called `name` cannot take."""
@@ -143,11 +212,6 @@ def as_size(res: int | Size | None) -> Size | None:
         return None
     height, width = res if isinstance(res, Iterable) else (res, res)
     return int(height), int(width)
-
-
-def check_precision(precision: str) -> None:
-    if precision != "fp32":
-        raise ToolkitError(f"The precision {precision!r} is not supported.\nUse fp32.")
 
 
 class _Versioned(Struct):

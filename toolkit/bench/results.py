@@ -7,18 +7,21 @@ from msgspec import Struct
 from toolkit.bench.counting import Counts
 from toolkit.bench.published import Published
 from toolkit.environment import Environment
+from toolkit.spec import Reduction
 
 
 class Case(Struct, frozen=True, kw_only=True):
     """One way to run a model. If it did not run, `reason` says why and the figures are None.
 
-    `speedup` is over the fastest plain fp32 case on the same device.
+    `precision` and `max_error` are what was asked for, and `reduction` what came of it. `speedup`
+    is over the fastest plain fp32 case on the same device, `speedup_any` over any plain one.
     """
 
     runtime: str
     device: str
     variant: Literal["plain", "ours"]
     precision: str = "fp32"
+    max_error: float | None = None
     status: Literal["ok", "not run", "failed"] = "ok"
     reason: str | None = None
     median_ms: float | None = None
@@ -26,13 +29,18 @@ class Case(Struct, frozen=True, kw_only=True):
     peak_mib: float | None = None
     error_rms_hu: float | None = None
     error_max_hu: float | None = None
+    error_bias_hu: float | None = None
+    psnr_loss_db: float | None = None
     speedup: float | None = None
+    speedup_any: float | None = None
+    reduction: Reduction | None = None
 
 
 class ModelResult(Struct, frozen=True):
     model: str
     weights_sha256: str
     size: tuple[int, int]
+    unit: str | None
     counts: Counts | None
     published: Published | None
     cases: list[Case]
@@ -43,5 +51,6 @@ class Benchmark(Struct, frozen=True, kw_only=True):
     date: str
     runs: int
     processes: int
+    errors_on: Literal["phantom", "data"]
     environment: Environment
     models: list[ModelResult]

@@ -41,12 +41,16 @@ class Timing(Struct, frozen=True):
 
 
 def main(job_file: Path) -> None:
-    """Read `input.npy` beside the job; write `output.npy` and `timing.json` there."""
+    """Time the first batch of `input.npy`, beside the job, and run them all.
+
+    Write `timing.json` and `output.npy` there.
+    """
     job = msgspec.json.decode(job_file.read_bytes(), type=Job)
-    batch = np.load(job_file.with_name("input.npy"))
+    inputs = np.load(job_file.with_name("input.npy"), mmap_mode="r")
+    batch = np.array(inputs[0])
     run = _start(job)
     for _ in range(WARM_UP_RUNS):
-        output = run(batch)
+        run(batch)
     with suppress(OSError):  # Linux forgets the peak so far, which loading may have set.
         Path("/proc/self/clear_refs").write_text("5")
     latencies_ms = []
@@ -55,7 +59,7 @@ def main(job_file: Path) -> None:
         output = run(batch)
         latencies_ms.append((time.perf_counter() - start) * 1000 / len(batch))
     timing = Timing(latencies_ms, _peak_mib())
-    np.save(job_file.with_name("output.npy"), output)
+    np.save(job_file.with_name("output.npy"), [output, *(run(np.array(x)) for x in inputs[1:])])
     job_file.with_name("timing.json").write_bytes(msgspec.json.encode(timing))
 
 
@@ -66,7 +70,7 @@ def _start(job: Job) -> parity.Run:
             return Denoiser(model, job.runtime, job.device)
         return runtimes.backend("torch").start(model.module, job.spec, job.shape, job.device).run
     program = Path(job.program).read_bytes()
-    if job.precision == "bf16":
+    if job.plain and job.precision == "bf16":
         from toolkit.runtimes.openvino import WholeGraph
 
         return WholeGraph(program, job.shape, "bf16").run

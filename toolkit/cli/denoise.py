@@ -6,6 +6,7 @@ import typer
 import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say
+from toolkit.cli.evidence import show_reduction
 
 
 def command(
@@ -22,7 +23,8 @@ def command(
     model: Annotated[str, typer.Option(help=options.MODEL_HELP)] = toolkit.DEFAULT_MODEL,
     runtime: options.Runtime = None,
     device: options.Device = None,
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
+    max_error: options.MaxError = None,
     preview: Annotated[
         Path | None, typer.Option(help="Also write a before/after PNG of the middle slice.")
     ] = None,
@@ -30,6 +32,7 @@ def command(
     range: options.Range = None,
 ) -> None:
     """Denoise DICOM CT into a new, derived series."""
+    options.check_request(precision, max_error)
     with progress_bar() as progress:
         done = toolkit.denoise(
             source,
@@ -38,6 +41,7 @@ def command(
             runtime=runtime,
             device=device,
             precision=precision,
+            max_error=max_error,
             preview=preview,
             weights=weights,
             range=range,
@@ -45,9 +49,10 @@ def command(
         )
     for path, reason in done.skipped.items():
         say(f"Skipped {path}: {reason}.")
+    for spec in done.specs.values():
+        show_reduction(spec, layers=False)
+    used = ", ".join(sorted({spec.precision for spec in done.specs.values()}))
     slices = f"{done.slices} slice{'s' if done.slices > 1 else ''} in {done.series} series"
-    say(
-        f"Wrote {done.output}: {slices}, by {model} on {done.runtime} ({done.device}, {precision})."
-    )
+    say(f"Wrote {done.output}: {slices}, by {model} on {done.runtime} ({done.device}, {used}).")
     if preview is not None:
         say(f"Wrote {preview}.")

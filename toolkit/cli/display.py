@@ -2,16 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
 from toolkit.progress import Progress
-
-if TYPE_CHECKING:
-    from toolkit.spec import Verification
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -73,14 +69,3 @@ class _Lines:
         if stage != self._last:
             complain(f"{what}: {done}/{total}" if total else what)
         self._last = stage
-
-
-def show_verification(passed: "Verification") -> None:
-    rows = [
-        (d.case, "x".join(map(str, d.shape)), f"{d.rms:.5f}", f"{d.max:.5f}", f"{d.bias:+.5f}")
-        for d in passed.cases
-    ]
-    table(("Input", "Shape"), ("RMS HU", "Max HU", "Bias HU"), rows)
-    reference = {"pytorch": "the PyTorch module", "onnx": "the ONNX file"}[passed.against]
-    runtimes = " and ".join(passed.runtimes)
-    say(f"Verified on {runtimes}: within {passed.tolerance} HU of {reference}.")

@@ -15,10 +15,13 @@ def command(
     ] = (-300, 300),
     runtime: options.Runtime = None,
     device: options.Device = None,
+    precision: options.Precision = None,
+    max_error: options.MaxError = None,
     weights: options.Weights = None,
     range: options.Range = None,
 ) -> None:
     """Score models against full-dose slices: PSNR, SSIM and RMSE."""
+    options.check_request(precision, max_error)
     with progress_bar() as progress:
         results = toolkit.evaluate(
             models,
@@ -26,6 +29,8 @@ def command(
             window=window,
             runtime=runtime,
             device=device,
+            precision=precision,
+            max_error=max_error,
             weights=weights,
             range=range,
             progress=progress,

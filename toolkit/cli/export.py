@@ -5,7 +5,8 @@ import typer
 
 import toolkit
 from toolkit.cli import options
-from toolkit.cli.display import progress_bar, say, show_verification
+from toolkit.cli.display import progress_bar, say
+from toolkit.cli.evidence import show_reduction, show_verification
 from toolkit.networks import NETWORKS
 from toolkit.spec import GROUPS
 
@@ -25,15 +26,25 @@ def command(
     ] = None,
     device: Annotated[
         Literal["cpu", "cuda"] | None,
-        typer.Option(help="With --res, cpu adds the rewrites that suit only a CPU."),
+        typer.Option(
+            help="Where it will run. With --res, cpu adds the rewrites that suit only a CPU."
+        ),
     ] = None,
-    precision: options.Precision = "fp32",
-    data: options.VerifyData = None,
+    precision: options.Precision = None,
+    max_error: options.MaxError = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also verify on up to 8 of these slices, DICOM or .npz pairs, and calibrate "
+            "a reduced precision on up to 8 others."
+        ),
+    ] = None,
     weights: options.Weights = None,
     range: options.Range = None,
 ) -> None:
     """Write a verified ONNX file or TensorRT engine: HU in, HU out."""
     size = options.parse_res(res)
+    options.check_request(precision, max_error)
     with progress_bar() as progress:
         exported = toolkit.export_model(
             model,
@@ -42,6 +53,7 @@ def command(
             batch=batch,
             device=device,
             precision=precision,
+            max_error=max_error,
             data=data,
             weights=weights,
             range=range,
@@ -50,12 +62,17 @@ def command(
     spec = exported.spec
     if spec.rewrites:
         say(f"Rewrites: {', '.join(spec.rewrites)}.")
+    show_reduction(spec, layers=True)
     if spec.verification is not None:
-        show_verification(spec.verification)
+        show_verification(spec.verification, spec)
     sides = "x".join(map(str, spec.size)) if spec.size else f"sides {spec.min_side}-{spec.max_side}"
+    form = f"{spec.precision}, {sides}, batch {spec.batch or 'any'}"
     megabytes = exported.path.stat().st_size / 1e6
-    say(f"Wrote {exported.path} ({megabytes:.1f} MB): {sides}, batch {spec.batch or 'any'}.")
-    if spec.engine is None and GROUPS not in spec.rewrites and spec.network in NETWORKS:
+    say(f"Wrote {exported.path} ({megabytes:.1f} MB): {form}.")
+    if spec.engine is None and "bf16" in spec.precisions:
+        say("It has bf16 layers, which OpenVINO and TensorRT load, but not ONNX Runtime.")
+    portable = spec.engine is None and GROUPS not in spec.rewrites
+    if portable and spec.network in NETWORKS and device is None and precision != "fp16":
         say("For the most speed with toolkit on a CPU, export with --res and --device cpu.")
     if spec.engine is not None:
         say(f"Built with {spec.engine.library} {spec.engine.version}. Keep its .json beside it.")

@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from toolkit.errors import ToolkitError
+
 MODEL_HELP = (
     "A shipped model, a .safetensors, .onnx or .engine file, or a network or file.py:Class with "
     "--weights."
@@ -16,7 +18,10 @@ Weights = Annotated[
 ]
 Range = Annotated[
     tuple[float, float] | None,
-    typer.Option(metavar="LO HI", help="The HU that those weights were trained to see as 0 and 1."),
+    typer.Option(
+        metavar="LO HI",
+        help="The HU that those weights were trained to see as 0 and 1; 0 1 if they have no unit.",
+    ),
 ]
 Runtime = Annotated[
     Literal["openvino", "onnxruntime", "torch", "tensorrt"] | None,
@@ -25,11 +30,27 @@ Runtime = Annotated[
 Device = Annotated[
     Literal["cpu", "cuda"] | None, typer.Option(help="By default cpu, or cuda for an engine.")
 ]
-Precision = Annotated[Literal["fp32"], typer.Option(help="The arithmetic.")]
-VerifyData = Annotated[
-    Path | None, typer.Option(help="Also verify on up to 8 of these slices: DICOM or .npz pairs.")
+PRECISION_HELP = "auto times mixes of precisions, and keeps the fastest that is within --max-error."
+MAX_ERROR_HELP = (
+    "For a reduced precision: the RMS error in HU, by default 1. A pixel may be 10 times as far "
+    "off, and the mean a quarter. Without a unit: a share of the range, by default 0.001."
+)
+Precision = Annotated[
+    Literal["fp32", "fp16", "bf16", "int8", "auto"] | None,
+    typer.Option(help=f"By default fp32, or an exported file's own. {PRECISION_HELP}"),
 ]
+MaxError = Annotated[float | None, typer.Option(metavar="HU", help=MAX_ERROR_HELP)]
 PairData = Annotated[Path, typer.Option(help="An .npz file of pairs, or a folder of them.")]
+
+
+def check_request(precision: str | None, max_error: float | None) -> None:
+    """Report a budget that makes no sense as wrong usage."""
+    from toolkit.budget import Request
+
+    try:
+        Request(precision, max_error)
+    except ToolkitError as error:
+        raise typer.BadParameter(str(error).replace("\n", " ")) from error
 
 
 def parse_res(text: str | None) -> tuple[int, int] | None:

@@ -5,11 +5,10 @@ from typing import Any
 from toolkit import cache
 from toolkit.errors import ToolkitError, UnavailableError
 from toolkit.runtimes import nvidia
-from toolkit.spec import GROUPS, INPUT, Shape, Spec
+from toolkit.spec import GROUPS, INPUT, UNSIGNED, USUAL_SIDE, Shape, Spec
 
 # Activation memory is planned for a profile's largest shape.
 DYNAMIC_MAX_SIDE = 1024
-USUAL_SIDE = 512
 
 
 def target_gpu() -> nvidia.Gpu | None:
@@ -32,9 +31,9 @@ def profile_shapes(spec: Spec) -> tuple[Shape, Shape, Shape]:
 
 def build_plan(graph: bytes, spec: Spec) -> bytes:
     """Precision comes from the graph's types; `spec` gives the shapes."""
-    if GROUPS in spec.rewrites:
+    if GROUPS in spec.rewrites or UNSIGNED in spec.rewrites:
         raise ToolkitError(
-            "This ONNX file was tuned for a CPU, and would be slow on a GPU.\n"
+            "This ONNX file was tuned for a CPU, and does not suit a GPU.\n"
             "Use its checkpoint, or export the ONNX file without --device cpu."
         )
     gpu, trt = target_gpu(), nvidia.library()

@@ -12,11 +12,25 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, DeduplicateHash
 
 from toolkit.errors import ToolkitError, first_line
 from toolkit.export.loops import lower_to_loops
+from toolkit.export.precision.casts import sink_casts
+from toolkit.export.rewrites import rewrite
+from toolkit.export.rewrites.products import Mix
 from toolkit.networks.contract import Contract
-from toolkit.spec import INPUT, OUTPUT
+from toolkit.spec import INPUT, OUTPUT, Spec
 
 OPSET = 20
+# Convolutions take bf16 from here on.
+BF16_OPSET = 22
 IR_VERSION = 10
+
+
+def export_graph(
+    model: Contract, spec: Spec, *, for_cpu: bool, mix: Mix | None = None
+) -> tuple[bytes, Spec]:
+    """Rewrite `model` for the sizes in `spec` and trace it. The Spec gains the rewrites."""
+    shape = None if spec.size is None else spec.usual_shape
+    module = rewrite(Contract(model.network, spec), shape, for_cpu=for_cpu, mix=mix)
+    return trace(module).SerializeToString(), module.spec
 
 
 def trace(model: Contract) -> onnx.ModelProto:
@@ -34,7 +48,7 @@ def trace(model: Contract) -> onnx.ModelProto:
                 (example,),
                 input_names=[INPUT],
                 output_names=[OUTPUT],
-                opset_version=OPSET,
+                opset_version=BF16_OPSET if "bf16" in spec.precisions else OPSET,
                 dynamic_shapes=(axes,) if axes else None,
                 dynamo=True,
                 verbose=False,
@@ -45,6 +59,7 @@ def trace(model: Contract) -> onnx.ModelProto:
             f"{spec.network} cannot be exported: {first_line(error.__cause__ or error)}.\n{step}"
         ) from error
     assert program is not None
+    sink_casts(program.model)
     # The exporter records stack traces, and local paths with them.
     ClearMetadataAndDocStringPass()(program.model)
     DeduplicateHashedInitializersPass()(program.model)

@@ -18,18 +18,26 @@ def lower_to_loops(model: onnx.ModelProto) -> None:
     body: list[NodeProto] = []
     nodes: list[NodeProto] = []
     inside: set[str] = set()
+    constants = {tensor.name for tensor in graph.initializer}
+    # A runtime multiplies in int8 only where it sees the weights being dequantised.
+    weights: dict[str, NodeProto] = {}
     for node in graph.node:
+        if node.op_type == "DequantizeLinear" and constants.issuperset(node.input):
+            weights[node.output[0]] = copy.copy(node)
         if (node.domain, node.op_type) == (DOMAIN, STACK):
             groups = types[node.output[0]].type.tensor_type.shape.dim[0].dim_value
             nodes.append(_loop(graph, node, body, groups, types[node.input[0]]))
             body = []
         elif node.domain == DOMAIN or inside.intersection(node.input):
+            body += [weights[name] for name in node.input if name in weights]
             body.append(node)
             inside.update(node.output)
         else:
             nodes.append(copy.copy(node))
+    used = {name for node in nodes for name in node.input}
+    inside |= weights.keys() - used
     del graph.node[:]
-    graph.node.extend(nodes)
+    graph.node.extend(node for node in nodes if node.output[0] not in inside)
     del graph.value_info[:]
     graph.value_info.extend(value for name, value in types.items() if name not in inside)
     for opset in [opset for opset in model.opset_import if opset.domain == DOMAIN]:

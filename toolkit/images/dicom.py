@@ -14,6 +14,7 @@ from pydicom.pixels.decoders.base import get_decoder
 from pydicom.pixels.utils import pixel_array
 
 from toolkit.errors import ToolkitError, first_line
+from toolkit.spec import PADDING_BELOW_HU
 
 MAX_SIDE = 8192
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
@@ -53,6 +54,12 @@ class Slice:
 
     def hu(self) -> NDArray[np.float32]:
         return np.asarray(self.stored * self.slope + self.intercept, np.float32)
+
+    def model_input(self) -> NDArray[np.float32]:
+        """HU. Declared padding may have any value; a model knows it by a low one."""
+        hu = self.hu()
+        hu[self.is_padding(self.stored)] = 2 * PADDING_BELOW_HU
+        return hu
 
     def is_padding(self, stored: NDArray[Any]) -> NDArray[np.bool_]:
         if self.padding is None:

@@ -53,6 +53,7 @@ def from_parts(
     spec = describe(
         network,
         Path(name).name,
+        **({"version": 2, "unit": None} if (low, high) == (0, 1) else {}),
         range=(low, high),
         normalize=(low, high),
         weights_sha256=checkpoint.weights_sha256(network.state_dict()),

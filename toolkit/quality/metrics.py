@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+ABDOMEN_WINDOW = (-300.0, 300.0)
 SSIM_WINDOW = 7
 
 Array = TypeVar("Array", bound=Any)

@@ -1,6 +1,7 @@
 """The table of runtimes, and the protocol that they share. Each is imported on first use."""
 
 import importlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
@@ -8,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.errors import ToolkitError, UnavailableError
-from toolkit.spec import Shape, Spec
+from toolkit.spec import Precision, Shape, Spec
 
 Batch = NDArray[np.float32]
 
 DEVICES = ("cpu", "cuda")
+_NOUNS = {"cpu": "CPU", "cuda": "GPU"}
 
 
 class Runtime(Protocol):
@@ -26,8 +28,14 @@ class Backend(Protocol):
     def check(self, device: str) -> str:
         """Name the library's version and the hardware, or raise UnavailableError."""
 
-    def start(self, program: Any, spec: Spec, shape: Shape, device: str) -> Runtime:
-        """Load a module, an ONNX graph or a plan, to run on batches of `shape`."""
+    def precisions(self, device: str) -> set[Precision]:
+        """The reduced precisions that it has arithmetic for on this machine."""
+
+    def start(self, program: Any, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
+        """Load a module, an ONNX graph or a plan, to run on batches of `shape`.
+
+        A graph on the CPU leaves room for so many `lanes` like it to run at once.
+        """
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,15 @@ def backend(name: str) -> Backend:
 def check_device(device: str | None) -> None:
     if device is not None and device not in DEVICES:
         raise ToolkitError(f"There is no device {device!r}.\nChoose from: {', '.join(DEVICES)}.")
+
+
+def check_computes(runtime: str, device: str, precisions: Iterable[Precision]) -> None:
+    native = backend(runtime).precisions(device)
+    if missing := sorted(set(precisions) - native):
+        raise UnavailableError(
+            f"{runtime} has no {' or '.join(missing)} arithmetic on this {_NOUNS[device]}.\n"
+            f"Choose from: {', '.join(['auto', 'fp32', *sorted(native)])}."
+        )
 
 
 def choose(kind: str, runtime: str | None, device: str | None) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from toolkit.errors import ToolkitError, UnavailableError, first_line, require
 from toolkit.runtimes import Batch, Runtime
 from toolkit.runtimes.plan import Piece
 from toolkit.runtimes.schedule import Schedule, Step, thread_count
-from toolkit.spec import GROUPS, INPUT, Shape, Spec
+from toolkit.spec import GROUPS, INPUT, Precision, Shape, Spec
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 EXTRAS = {"cpu": "cpu", "cuda": "gpu"}
@@ -29,18 +29,22 @@ def check(device: str) -> str:
     return str(ort.__version__)
 
 
-def start(program: bytes, spec: Spec, shape: Shape, device: str) -> Runtime:
+def precisions(device: str) -> set[Precision]:
+    return {"int8"} if device == "cpu" else {"fp16"}
+
+
+def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
     if GROUPS in spec.rewrites and device == "cpu":
         pool = ThreadPoolExecutor(thread_count())
-        return Schedule(program, partial(_compile_piece, pool))
-    return WholeGraph(program, device)
+        return Schedule(program, partial(_compile_piece, pool), lanes)
+    return WholeGraph(program, device, 0 if lanes == 1 else thread_count() // lanes)
 
 
 class WholeGraph:
-    """A graph on ONNX Runtime's own threads."""
+    """A graph on ONNX Runtime's own threads: so many, or with 0 as many as it likes."""
 
-    def __init__(self, graph: bytes, device: str) -> None:
-        self._session = _session(graph, device)
+    def __init__(self, graph: bytes, device: str, threads: int) -> None:
+        self._session = _session(graph, device, threads)
 
     def run(self, batch: Batch) -> Batch:
         try:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
+from numpy.typing import NDArray
 
 from toolkit import cache
 from toolkit.errors import ToolkitError
 from toolkit.runtimes import Batch, Runtime
 from toolkit.runtimes.plan import Piece
-from toolkit.runtimes.schedule import Schedule, Step
-from toolkit.spec import GROUPS, INPUT, Shape, Spec
+from toolkit.runtimes.schedule import Schedule, Step, thread_count
+from toolkit.spec import GROUPS, HALVES, INPUT, Precision, Shape, Spec
 
 _core = ov.Core()
 
@@ -22,21 +23,27 @@ def check(device: str) -> str:
     return f"{ov.__version__.split('-')[0]} on {processor}"
 
 
-def has_bf16() -> bool:
-    return "BF16" in _core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+def precisions(device: str) -> set[Precision]:
+    capabilities = _core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return {p for p in (*HALVES, "int8") if p.upper() in capabilities}
 
 
-def start(program: bytes, spec: Spec, shape: Shape, device: str) -> Runtime:
+def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
     if GROUPS in spec.rewrites:
-        return Schedule(program, _compile_piece)
-    return WholeGraph(program, shape)
+        return Schedule(program, _compile_piece, lanes)
+    return WholeGraph(program, shape, lanes=lanes)
 
 
 class WholeGraph:
     """A graph on OpenVINO's own threads."""
 
-    def __init__(self, graph: bytes, shape: Shape, precision: str = "f32") -> None:
-        compiled = _compile(graph, {INPUT: shape}, {"PERFORMANCE_HINT": "LATENCY"}, precision)
+    def __init__(
+        self, graph: bytes, shape: Shape, precision: str = "dynamic", lanes: int = 1
+    ) -> None:
+        config: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+        if lanes > 1:
+            config |= _unpinned(thread_count() // lanes)
+        compiled = _compile(graph, {INPUT: shape}, config, precision)
         self._request = compiled.create_infer_request()
 
     def run(self, batch: Batch) -> Batch:
@@ -47,13 +54,12 @@ def _compile_piece(piece: Piece, threads: int) -> Step:
     inputs, _ = piece.calls[0]
     # Were a table's length fixed, every stream and request would allocate a table of its own.
     shapes = {name: (-1, *inputs[name].shape[1:]) for name in piece.tables}
-    config = {"NUM_STREAMS": threads, "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
-    compiled = _compile(piece.graph, shapes, config)
+    compiled = _compile(piece.graph, shapes, {"NUM_STREAMS": threads} | _unpinned(threads))
     requests = []
     for inputs, outputs in piece.calls:
         requests.append(request := compiled.create_infer_request())
         for name, array in (inputs | outputs).items():
-            request.set_tensor(name, ov.Tensor(array, shared_memory=True))
+            request.set_tensor(name, _shared(array))
 
     def run() -> None:
         try:
@@ -63,6 +69,16 @@ def _compile_piece(piece: Piece, threads: int) -> Step:
             _wait(requests)
 
     return run
+
+
+def _unpinned(threads: int) -> dict[str, Any]:
+    return {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+
+
+def _shared(array: NDArray[Any]) -> Any:
+    if array.dtype.name == "bfloat16":  # Not one of NumPy's own types.
+        return ov.Tensor(array.view(np.uint16), array.shape, ov.Type.bf16)
+    return ov.Tensor(array, shared_memory=True)
 
 
 def _wait(requests: list[Any]) -> None:
@@ -78,9 +94,12 @@ def _wait(requests: list[Any]) -> None:
 
 
 def _compile(
-    graph: bytes, shapes: dict[str, tuple[int, ...]], config: dict[str, Any], precision: str = "f32"
+    graph: bytes,
+    shapes: dict[str, tuple[int, ...]],
+    config: dict[str, Any],
+    precision: str = "dynamic",
 ) -> Any:
-    # Unless told, OpenVINO chooses bf16 on a CPU that has it.
+    # "dynamic" keeps the graph's types. Unless told, OpenVINO chooses bf16 on a CPU that has it.
     config = config | {"INFERENCE_PRECISION_HINT": precision}
     processor = [
         _core.get_property("CPU", p) for p in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")

@@ -35,14 +35,16 @@ class Schedule:
     one thread, and that does not return or raise while any is still running.
     """
 
-    def __init__(self, graph: bytes, compile_piece: Callable[[Piece, int], Step]) -> None:
+    def __init__(
+        self, graph: bytes, compile_piece: Callable[[Piece, int], Step], lanes: int = 1
+    ) -> None:
         plan = Plan(onnx.load_from_string(graph))
         threads = thread_count()
 
         def prepare(step: Copy | Piece) -> Step:
             if isinstance(step, Copy):
                 return partial(np.copyto, step.target, step.source)
-            return compile_piece(step, min(threads, len(step.calls)))
+            return compile_piece(step, min(threads // lanes, len(step.calls)))
 
         with ThreadPoolExecutor(threads) as pool:
             self._steps = list(pool.map(prepare, plan.steps))

@@ -6,12 +6,17 @@ import numpy as np
 
 from toolkit.errors import ToolkitError
 from toolkit.runtimes import Batch, Runtime, nvidia
-from toolkit.spec import INPUT, OUTPUT, Engine, Shape, Spec
+from toolkit.spec import INPUT, OUTPUT, Engine, Precision, Shape, Spec
 
 
 def check(device: str) -> str:
     trt = nvidia.library()
     return f"{trt.__name__} {trt.__version__} on {nvidia.gpu().name}"
+
+
+def precisions(device: str) -> set[Precision]:
+    ampere_or_later = float(nvidia.gpu().capability) >= 8
+    return {"fp16", "bf16", "int8"} if ampere_or_later else {"fp16", "int8"}
 
 
 def check_engine(engine: Engine, name: str) -> None:
@@ -31,7 +36,7 @@ def check_engine(engine: Engine, name: str) -> None:
         )
 
 
-def start(program: bytes, spec: Spec, shape: Shape, device: str) -> Runtime:
+def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
     return Context(program, spec.engine.library if spec.engine else None)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from toolkit.errors import ToolkitError, UnavailableError, first_line
 from toolkit.runtimes import Batch, Runtime
-from toolkit.spec import Shape, Spec
+from toolkit.spec import Precision, Shape, Spec
 
 
 def check(device: str) -> str:
@@ -24,7 +24,11 @@ def check(device: str) -> str:
     return f"{torch.__version__} on {torch.cuda.get_device_name()}"
 
 
-def start(program: nn.Module, spec: Spec, shape: Shape, device: str) -> Runtime:
+def precisions(device: str) -> set[Precision]:
+    return set()
+
+
+def start(program: nn.Module, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
     return Eager(program, device)
 
 

@@ -4,13 +4,17 @@ Where one end has few channels, that costs less than the wide convolution alone.
 between the two makes the matrix differ along the image's edges, so it comes in nine kinds.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.export.rewrites.products import Arithmetic, Dense, arithmetic_of
 from toolkit.export.rewrites.tables import (
     Layout,
+    Store,
     as_index,
     gather,
     in_groups,
@@ -38,12 +42,14 @@ class Widening(nn.Module):
         weights = _responses(second, _convolve(first, impulses))[..., CENTRE, CENTRE, :]
         constant = _bias(first)[None, :, None, None].expand(-1, -1, PATCH, PATCH)
         biases = _responses(second, constant)[:, 0, CENTRE, CENTRE] + _bias(second)
-        self.product = _Product(patches(source, BLOCK, margin=BLOCK), weights, biases, relu=True)
+        self.product = _Product(
+            patches(source, BLOCK, margin=BLOCK), weights, biases, Arithmetic(), relu=True
+        )
         self.layout = _pixel_layout(self.product.order)
         self.channels = second.out_channels
 
-    def forward(self, table: Tensor) -> Tensor:
-        rows: Tensor = self.product(table, self.channels)
+    def forward(self, table: Tensor, store: Store = None) -> Tensor:
+        rows: Tensor = self.product(table, self.channels, store)
         return rows
 
 
@@ -69,7 +75,8 @@ class Narrowing(nn.Module):
             for x in (weights, biases)
         )
         blocks = np.stack([patches(layout, BLOCK) for layout in sources], -1)
-        self.product = _Product(blocks.reshape(*blocks.shape[:3], -1), weights, biases, relu=False)
+        index = blocks.reshape(*blocks.shape[:3], -1)
+        self.product = _Product(index, weights, biases, arithmetic_of(first))
 
         # The neighbour at (y, x) of a 3x3 window holds this block's share at the opposite place.
         neighbours = patches(self.product.order, 1, margin=1).reshape(-1, 9)
@@ -97,12 +104,18 @@ class _Product(nn.Module):
     inner_index: Tensor
     edge_index: Tensor
     edge_kinds: Tensor
-    weight: Tensor
-    bias: Tensor
     weights: Tensor
     biases: Tensor
 
-    def __init__(self, index: Layout, weights: Tensor, biases: Tensor, *, relu: bool) -> None:
+    def __init__(
+        self,
+        index: Layout,
+        weights: Tensor,
+        biases: Tensor,
+        arithmetic: Arithmetic,
+        *,
+        relu: bool = False,
+    ) -> None:
         super().__init__()
         self.relu = relu
         shape = index.shape[:3]
@@ -119,24 +132,31 @@ class _Product(nn.Module):
         self.register_buffer("inner_index", as_index(rows[inner]))
         self.register_buffer("edge_index", as_index(rows[edge]))
         self.register_buffer("edge_kinds", as_index(edge_kinds[:, None]))
-        self.register_buffer("weight", weights[INNER].flatten(1).float().contiguous())
-        self.register_buffer("bias", biases[INNER].flatten().float())
-        self.register_buffer("weights", weights.flatten(1).float())
-        self.register_buffer("biases", biases.flatten(1).float())
+        weights, biases = weights.flatten(2).float(), biases.flatten(1).float()
+        if arithmetic.reach is not None:
+            arithmetic = replace(arithmetic, reach=arithmetic.reach.repeat(BLOCK**2))
+        self.inner = Dense(weights[INNER].T, biases[INNER], arithmetic)
+        if arithmetic.precision == "int8":
+            weights = weights / self.inner.gain[:, None]
+        self.register_buffer("weights", weights.flatten(1))
+        self.register_buffer("biases", biases)
 
-    def forward(self, table: Tensor, width: int) -> Tensor:
+    def forward(self, table: Tensor, width: int, store: Store = None) -> Tensor:
         """Return the results cut into rows of `width`."""
 
         def apply(index: Tensor, kind: Tensor | None = None) -> Tensor:
-            weight, bias = self.weight, self.bias
-            if kind is not None:
-                weight = gather(self.weights, kind).reshape(weight.shape)
-                bias = gather(self.biases, kind)
-            x = gather(table, index).flatten(1) @ weight + bias
+            x = gather(table, index).flatten(1)
+            if kind is None:
+                x = self.inner(x)
+            else:  # The few blocks along the edges are multiplied in fp32.
+                x = self.inner.operand(x).float()
+                x = x @ gather(self.weights, kind).reshape(x.shape[1], -1) + gather(
+                    self.biases, kind
+                )
             return (x.relu() if self.relu else x).reshape(-1, width)
 
-        inner = map_groups(apply, self.inner_index)
-        return torch.cat([inner, map_groups(apply, self.edge_index, self.edge_kinds)])
+        inner = map_groups(apply, self.inner_index, store=store)
+        return torch.cat([inner, map_groups(apply, self.edge_index, self.edge_kinds, store=store)])
 
 
 def _impulses(side: int, channels: int) -> Tensor:

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from toolkit.export.loops import DOMAIN, PICK, STACK
 
 Layout = NDArray[np.int64]
+Store = Callable[[Tensor, int], Tensor] | None
+"""Converts results, given their channels' axis, for their only reader while they are in cache."""
 
 # A group's intermediates then stay in one core's cache.
 GROUP_PIXELS = 2048
@@ -43,19 +45,23 @@ def gather(table: Tensor, index: Tensor) -> Tensor:
     return nn.functional.embedding(index, table)
 
 
-def map_groups(body: Callable[..., Tensor], *indices: Tensor) -> Tensor:
-    """Call `body` on each group of the constant `indices`, and join the rows that it returns."""
+def map_groups(body: Callable[..., Tensor], *indices: Tensor, store: Store = None) -> Tensor:
+    """Call `body` on each group of the constant `indices`; join the results (..., C) as rows."""
+
+    def rows_of(*group: Tensor) -> Tensor:
+        return body(*group) if store is None else store(body(*group), -1)
+
     if not torch.onnx.is_in_onnx_export():
-        return torch.cat([body(*group) for group in zip(*indices, strict=True)])
+        return torch.cat([rows_of(*group) for group in zip(*indices, strict=True)]).flatten(0, -2)
     # One group is traced between markers, which `export.loops` turns into a Loop.
-    rows = body(*(_marker(PICK, index, index.shape[1:]) for index in indices))
-    return _marker(STACK, rows, (len(indices[0]), *rows.shape)).flatten(0, 1)
+    rows = rows_of(*(_marker(PICK, index, index.shape[1:]) for index in indices))
+    return _marker(STACK, rows, (len(indices[0]), *rows.shape)).flatten(0, -2)
 
 
 def table_of(*rows: Tensor) -> Tensor:
     """Put the row of zeros before `rows`."""
     zeros = torch.from_numpy(np.zeros((1, rows[0].shape[1]), np.float32))  # exports as a constant
-    return torch.cat([zeros, *rows])
+    return torch.cat([zeros.to(rows[0].dtype), *rows])
 
 
 def raster(shape: tuple[int, ...]) -> Layout:
@@ -63,14 +69,16 @@ def raster(shape: tuple[int, ...]) -> Layout:
     return np.arange(1, math.prod(shape) + 1).reshape(shape)
 
 
-def patches(layout: Layout, step: int, margin: int = 0) -> Layout:
-    """Cut (N, H, W) into squares of `step`, each with a `margin` that is zeros beyond the image.
+def patches(layout: Layout, step: int | tuple[int, int], margin: int = 0) -> Layout:
+    """Cut (N, H, W) into patches of `step`, each with a `margin`. Beyond the image are zeros.
 
     Returns (N, H / step, W / step, rows in a patch).
     """
-    side = step + 2 * margin
-    padded = np.pad(layout, ((0, 0), (margin, margin), (margin, margin)))
-    views = sliding_window_view(padded, (side, side), (1, 2))[:, ::step, ::step]
+    down, across = (step, step) if isinstance(step, int) else step
+    below, beside = margin + -layout.shape[1] % down, margin + -layout.shape[2] % across
+    padded = np.pad(layout, ((0, 0), (margin, below), (margin, beside)))
+    sides = (down + 2 * margin, across + 2 * margin)
+    views = sliding_window_view(padded, sides, (1, 2))[:, ::down, ::across]
     return views.reshape(*views.shape[:3], -1)
 
 

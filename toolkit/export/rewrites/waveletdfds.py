@@ -1,40 +1,63 @@
-"""WaveletDFDS-Net for one size."""
+"""The rewrites of WaveletDFDS-Net."""
 
-import copy
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
+from toolkit.export.rewrites import attention
 from toolkit.export.rewrites.collapse import Narrowing, Widening
-from toolkit.export.rewrites.tables import Layout, as_index, gather, raster, table_of
+from toolkit.export.rewrites.products import arithmetic_of, product_of
+from toolkit.export.rewrites.tables import Layout, Store, as_index, gather, raster, table_of
+from toolkit.export.rewrites.tiled import TiledConv
 from toolkit.export.rewrites.windows import WindowedBlock, WindowedBlocks
 from toolkit.export.rewrites.winograd import WinogradConv
 from toolkit.networks.swin import SwinBlock
-from toolkit.networks.waveletdfds import WINDOW, ResidualBlock, Stage, WaveletDFDSNet
-from toolkit.spec import GROUPS
+from toolkit.networks.waveletdfds import STAGES, WINDOW, ResidualBlock, Stage, WaveletDFDSNet
+from toolkit.spec import GROUPS, HALVES
 
-SWIN_REWRITES = ("folded norms", "window order")
+# On a CPU the ends are merged into their neighbours.
+WORK_LEFT = {"head": 0, "tail": 0, f"stages.{STAGES - 1}.fuse": 0.25}
+FORMS = {Narrowing: "collapsed ends", WinogradConv: "Winograd convolutions"}
+
+
+def fold(network: nn.Module) -> None:
+    for block in _swin_blocks(network):
+        attention.fold(block)
 
 
 def rewrite(
-    network: WaveletDFDSNet, shape: tuple[int, int, int], *, for_cpu: bool
+    network: WaveletDFDSNet, shape: tuple[int, int, int] | None, *, for_cpu: bool
 ) -> tuple[nn.Module, tuple[str, ...]]:
-    """Return a module for inputs of this (N, H, W), and the names of the rewrites in it."""
+    """Use up a folded `network`. Return a module for this (N, H, W), or any, and its rewrites."""
+    blocks = _swin_blocks(network)
+    applied = ["folded norms"] if blocks else []
+    if any(arithmetic_of(block.attn.qkv).attention in HALVES for block in blocks):
+        applied.append("fusable attention")
+    if shape is None:
+        for block in blocks:
+            block.add_module("attn", attention.Attention(block.attn, shares_masks=True))
+        return network, tuple(applied)
+    applied += ["window order"] if blocks else []
     step = network.multiple // WINDOW
     bands = (shape[0], shape[1] // step, shape[2] // step)
-    applied = SWIN_REWRITES if any(isinstance(m, SwinBlock) for m in network.modules()) else ()
     if for_cpu:
-        return _OnTables(network, bands), (
-            *applied,
-            "collapsed ends",
-            "Winograd convolutions",
-            GROUPS,
-        )
-    network = copy.deepcopy(network)
+        tables = _OnTables(network, bands)
+        applied += [
+            name
+            for form, name in FORMS.items()
+            if any(isinstance(m, form) for m in tables.modules())
+        ]
+        return tables, (*applied, GROUPS)
     for stage in network.stages:
         assert isinstance(stage, Stage)
         if stage.swins:
             stage.swins = nn.Sequential(WindowedBlocks(stage.swins, bands))
-    return network, applied
+    return network, tuple(applied)
+
+
+def _swin_blocks(network: nn.Module) -> list[SwinBlock]:
+    return [module for module in network.modules() if isinstance(module, SwinBlock)]
 
 
 class _OnTables(nn.Module):
@@ -45,7 +68,7 @@ class _OnTables(nn.Module):
     def __init__(self, network: WaveletDFDSNet, bands: tuple[int, int, int]) -> None:
         super().__init__()
         self.dwt, self.idwt = network.dwt, network.idwt
-        self.head = WinogradConv(network.head, [raster(bands)])
+        self.head = TiledConv(network.head, [raster(bands)])
         self.stages = nn.ModuleList()
         layout = self.head.layout
         for stage in network.stages:
@@ -92,15 +115,20 @@ class _Stage(nn.Module):
             layout = windowed.layout
         if self.swins:
             ends.append(layout + conv_rows)
-        self.fuse = Narrowing(stage.fuse, tail, ends) if tail else WinogradConv(stage.fuse, ends)
+        self.fuse = Narrowing(stage.fuse, tail, ends) if tail else _conv(stage.fuse, ends)
+        self.reader = product_of(stage.fuse)
 
     def forward(self, source: Tensor, bands: Tensor) -> Tensor:
-        ends = []
+        ends: list[Tensor] = []
         for stream, extra in ((self.convs, [bands]), (self.swins, [])):
-            rows = None
-            for block in stream:
-                rows = block(source if rows is None else table_of(rows), *extra)
-            ends += [] if rows is None else [rows]
+            table = source
+            for block in list(stream)[:-1]:
+                table = table_of(block(table, *extra))
+            if stream:
+                store = self.reader and partial(
+                    self.reader.encode, start=len(ends) * source.shape[1]
+                )
+                ends.append(stream[-1](table, *extra, store=store))
         out: Tensor = self.fuse(table_of(*ends))
         return out
 
@@ -110,12 +138,21 @@ class _Residual(nn.Module):
         super().__init__()
         self.conv1 = (
             Widening(head, block.conv1, raster(source.shape))
-            if head
-            else WinogradConv(block.conv1, [source], relu=True)
+            if head and arithmetic_of(block.conv1).precision == "fp32"
+            else _conv(block.conv1, [source], relu=True)
         )
-        self.conv2 = WinogradConv(block.conv2, [self.conv1.layout], skip=source)
+        self.conv2 = _conv(block.conv2, [self.conv1.layout], skip=source)
+        self.reader = product_of(block.conv2)
 
-    def forward(self, table: Tensor, bands: Tensor) -> Tensor:
-        rows = self.conv1(bands if isinstance(self.conv1, Widening) else table)
-        out: Tensor = self.conv2(table_of(rows), table)
+    def forward(self, table: Tensor, bands: Tensor, store: Store = None) -> Tensor:
+        rows = self.conv1(
+            bands if isinstance(self.conv1, Widening) else table,
+            store=self.reader and self.reader.encode,
+        )
+        out: Tensor = self.conv2(table_of(rows), table, store)
         return out
+
+
+def _conv(conv: nn.Conv2d, sources: list[Layout], **options: Any) -> WinogradConv | TiledConv:
+    form = WinogradConv if arithmetic_of(conv).precision == "fp32" else TiledConv
+    return form(conv, sources, **options)

@@ -1,14 +1,17 @@
 """Swin blocks for one size, with tokens kept in window order between blocks."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from toolkit.export.rewrites.attention import FoldedBlock
+from toolkit.export.rewrites.products import arithmetic_of
 from toolkit.export.rewrites.tables import (
     Layout,
+    Store,
     as_index,
     gather,
     in_groups,
@@ -17,6 +20,10 @@ from toolkit.export.rewrites.tables import (
     raster,
 )
 from toolkit.networks.swin import SwinBlock, partition, shift_mask
+from toolkit.spec import HALVES
+
+# Padded heads double the queries, keys and values. Beyond this, half of them are held at a time.
+HALVED_WINDOWS = 512
 
 
 class WindowedBlock(nn.Module):
@@ -34,6 +41,7 @@ class WindowedBlock(nn.Module):
         super().__init__()
         self.block = FoldedBlock(block, for_cpu=for_cpu)
         self.for_cpu = for_cpu
+        self.halved = arithmetic_of(block.attn.qkv).attention in HALVES
         n, h, w = source.shape
         side = block.window
         # Two windows a side show every kind of mask: none, last column, last row, corner.
@@ -57,20 +65,23 @@ class WindowedBlock(nn.Module):
         self.register_buffer("masks", masks.flatten(1))
         self.layout = layout_after(windows(raster(source.shape)), source.shape)
 
-    def forward(self, table: Tensor) -> Tensor:
+    def forward(self, table: Tensor, store: Store = None) -> Tensor:
         def attend(index: Tensor, kinds: Tensor | None = None) -> Tensor:
             tokens = index.shape[1]
-            mask = None if kinds is None else gather(self.masks, kinds).view(-1, 1, tokens, tokens)
-            rows: Tensor = self.block(gather(table, index), mask).flatten(0, 1)
+            mask = None if kinds is None else gather(self.masks, kinds).view(-1, tokens, tokens)
+            rows: Tensor = self.block(gather(table, index), mask)
             return rows
 
         if self.for_cpu:
-            return map_groups(attend, self.index, *([self.kinds] if self.masked else []))
-        if not self.masked:
-            return attend(self.index)
+            return map_groups(
+                attend, self.index, *([self.kinds] if self.masked else []), store=store
+            )
         inner = len(self.index) - self.masked
-        edges = attend(self.index[inner:], self.kinds[inner:])
-        return torch.cat([attend(self.index[:inner]), edges]) if inner else edges
+        cuts = [0, inner // 2, inner] if self.halved and inner > HALVED_WINDOWS else [0, inner]
+        parts = [attend(self.index[start:stop]) for start, stop in pairwise(cuts) if stop]
+        if self.masked:
+            parts.append(attend(self.index[inner:], self.kinds[inner:]))
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(0, 1)
 
 
 class WindowedBlocks(nn.Module):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from toolkit.export.rewrites.tables import (
     Layout,
+    Store,
     as_index,
     gather,
     in_groups,
@@ -84,7 +85,7 @@ class WinogradConv(nn.Module):
         # As long as a row of the last product, the bias is added inside it.
         self.register_buffer("bias", conv.bias.detach().repeat(index.shape[2]))
 
-    def forward(self, table: Tensor, skip: Tensor | None = None) -> Tensor:
+    def forward(self, table: Tensor, skip: Tensor | None = None, store: Store = None) -> Tensor:
         points, inputs, outputs = self.kernels.shape
 
         def convolve(index: Tensor, skip_index: Tensor | None = None) -> Tensor:
@@ -98,5 +99,5 @@ class WinogradConv(nn.Module):
             return x.reshape(-1, outputs)
 
         if skip is None:
-            return map_groups(convolve, self.index)
-        return map_groups(convolve, self.index, self.skip_index)
+            return map_groups(convolve, self.index, store=store)
+        return map_groups(convolve, self.index, self.skip_index, store=store)

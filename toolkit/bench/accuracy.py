@@ -1,0 +1,62 @@
+"""The images that a benchmark's errors are measured on, and the errors of one case."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from toolkit import parity
+from toolkit.bench.results import Case
+from toolkit.budget import limits
+from toolkit.errors import ToolkitError
+from toolkit.files import PathLike
+from toolkit.images.phantom import phantom
+from toolkit.images.samples import in_unit, read_samples
+from toolkit.models import Model
+from toolkit.quality.metrics import ABDOMEN_WINDOW, score
+from toolkit.runtimes import Batch
+from toolkit.runtimes.torch import Eager
+from toolkit.spec import Shape, Spec
+
+MOST_SLICES = 16
+
+
+class Accuracy:
+    """`inputs` are batches of `shape`: the slices of `data`, or a phantom. None calibrates."""
+
+    def __init__(self, model: Model, shape: Shape, data: PathLike | None) -> None:
+        samples = [] if data is None else read_samples(Path(data), model.spec, MOST_SLICES)
+        for height, width in {sample.low.shape for sample in samples} - {shape[2:]}:
+            raise ToolkitError(
+                f"{data} holds slices of {height}x{width}, not {shape[2]}x{shape[3]}.\n"
+                f"Use --res {height}x{width}, on slices of one size."
+            )
+        batches = [np.broadcast_to(sample.low, shape) for sample in samples]
+        self.inputs = np.array(batches or [in_unit(phantom(shape, seed=7), model.spec)], order="C")
+        self._truths = [s.full for s in samples if s.full is not None and model.spec.unit == "HU"]
+        self._expected = None
+        if model.kind == "module":
+            self._expected = np.stack([Eager(model.module).run(batch) for batch in self.inputs])
+
+    def judge(self, case: Case, spec: Spec, outputs: Batch) -> Case:
+        """Add the worst image's errors to `case`. Ours must keep to the limits of `spec`."""
+        if self._expected is None:
+            return case
+        pairs = zip(outputs, self._expected, strict=True)
+        errors = [parity.deviation("", output, expected) for output, expected in pairs]
+        worst = max(errors, key=limits(spec).share)
+        if worst.max == math.inf or (case.variant == "ours" and limits(spec).share(worst) > 1):
+            raise ToolkitError(f"Against PyTorch it gives {parity.describe(worst, spec)}")
+        loss = self._psnr_db(self._expected) - self._psnr_db(outputs) if self._truths else None
+        return replace(
+            case,
+            error_rms_hu=max(error.rms for error in errors),
+            error_max_hu=max(error.max for error in errors),
+            error_bias_hu=max((error.bias for error in errors), key=abs),
+            psnr_loss_db=loss,
+        )
+
+    def _psnr_db(self, outputs: Batch) -> float:
+        pairs = zip(outputs[:, 0, 0], self._truths, strict=True)
+        return float(np.mean([score(a, b, ABDOMEN_WINDOW).psnr_db for a, b in pairs]))

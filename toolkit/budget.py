@@ -1,0 +1,88 @@
+"""The precision that a user asks for, and the error that goes with it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, cast, get_args
+
+from toolkit import runtimes
+from toolkit.errors import ToolkitError, UnavailableError
+from toolkit.spec import Budget, Precision, Spec
+
+Choice = Literal["fp32", "fp16", "bf16", "int8", "auto"]
+
+FP32_TOLERANCE_HU = 0.05
+DEFAULT_HU = Budget(rms=1, max=10, bias=0.25)
+# For a model without a unit, 1 HU stands for this share of its range, [0, 1].
+SHARE_PER_HU = 0.001
+
+
+@dataclass(frozen=True)
+class Request:
+    """Without `precision`, a model runs in fp32 and an exported file in what it was made in."""
+
+    precision: str | None = None
+    max_error: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *get_args(Choice)):
+            raise ToolkitError(
+                f"There is no precision {self.precision!r}.\n"
+                f"Choose from: {', '.join(get_args(Choice))}."
+            )
+        if self.max_error is None:
+            return
+        if not 0 < self.max_error < math.inf:
+            raise ToolkitError(
+                f"An error of {self.max_error:g} is no budget.\nGive --max-error a number above 0."
+            )
+        if not self.reduces:
+            raise ToolkitError(
+                "--max-error is the budget of a reduced precision.\n"
+                "Add --precision auto, or drop it."
+            )
+
+    @property
+    def reduces(self) -> bool:
+        return self.precision not in (None, "fp32")
+
+    def budget(self, spec: Spec) -> Budget:
+        if self.max_error is None:
+            return DEFAULT_HU.times(_per_hu(spec))
+        if spec.unit is None and self.max_error >= 1:
+            raise ToolkitError(
+                f"{spec.network} has no unit, so --max-error is a share of its range, not "
+                f"{self.max_error:g}.\nGive a number such as {SHARE_PER_HU:g}."
+            )
+        return DEFAULT_HU.times(self.max_error / DEFAULT_HU.rms)
+
+    def check_runs(self, runtime: str, device: str) -> None:
+        """Refuse a precision that a module would not really be computed in."""
+        if self.precision == "auto" and not runtimes.backend(runtime).precisions(device):
+            raise UnavailableError(
+                f"{runtime} runs only fp32.\nUse another runtime, or drop --precision."
+            )
+        if self.reduces and self.precision != "auto":
+            runtimes.check_computes(runtime, device, [cast(Precision, self.precision)])
+
+    def check_exported(self, spec: Spec, name: str) -> None:
+        """Refuse to take an ONNX file or engine for what it is not."""
+        step = "Drop --precision and --max-error, or start from its checkpoint."
+        tuned = self.precision == "auto" and spec.reduction is not None
+        if self.precision not in (None, spec.precision) and not tuned:
+            raise ToolkitError(f"{name} is in {spec.precision}, which cannot change.\n{step}")
+        if self.max_error is not None and limits(spec).rms > self.max_error:
+            raise ToolkitError(
+                f"{name} was verified to {spec.amount(limits(spec).rms)} RMS, not to "
+                f"{self.max_error:g}.\n{step}"
+            )
+
+
+def limits(spec: Spec) -> Budget:
+    """How far what `spec` describes may be from its original module."""
+    if spec.reduction is not None and spec.precision != "fp32":
+        return spec.reduction.budget
+    return Budget(1, 1, 1).times(FP32_TOLERANCE_HU * _per_hu(spec))
+
+
+def _per_hu(spec: Spec) -> float:
+    return 1 if spec.unit == "HU" else SHARE_PER_HU

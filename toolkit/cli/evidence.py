@@ -1,0 +1,46 @@
+"""Prints what verification measured, and how a precision was chosen."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from toolkit.cli.display import say, table
+
+if TYPE_CHECKING:
+    from toolkit.spec import Reduction, Spec, Verification
+
+
+def show_verification(passed: "Verification", spec: "Spec") -> None:
+    rows = [
+        (d.case, "x".join(map(str, d.shape)), f"{d.rms:.5f}", f"{d.max:.5f}", f"{d.bias:+.5f}")
+        for d in passed.cases
+    ]
+    unit = f" {spec.unit}" if spec.unit else ""
+    table(("Input", "Shape"), (f"RMS{unit}", f"Max{unit}", f"Bias{unit}"), rows)
+    reference = {"pytorch": "the PyTorch module", "onnx": "the ONNX file"}[passed.against]
+    runtimes = " and ".join(passed.runtimes)
+    say(f"Verified on {runtimes}: within {spec.amount(passed.tolerance)} of {reference}.")
+
+
+def show_reduction(spec: "Spec", *, layers: bool) -> None:
+    """With `layers`, also say why each one that was held back was."""
+    if (reduction := spec.reduction) is None:
+        return
+    budget = reduction.budget
+    say(
+        f"Budget: {spec.amount(budget.rms)} RMS, {budget.max:.3g} at any pixel, "
+        f"{budget.bias:.3g} bias."
+    )
+    if reduction.trials:
+        say(f"Timed on {reduction.timed_on}:")
+    for trial in reduction.trials:
+        time = "not timed" if trial.latency_ms is None else f"{trial.latency_ms:.3g} ms"
+        say(f"  {trial.precision}: {time}; {f'lost: {trial.lost}' if trial.lost else 'chosen'}.")
+    say(f"Precision: {layer_counts(reduction)}.")
+    for layer, reason in reduction.held_back.items() if layers else ():
+        say(f"  {layer} stays in {reduction.layers.get(layer, 'fp32')}: {reason}.")
+
+
+def layer_counts(reduction: "Reduction") -> str:
+    counts = Counter(reduction.layers.values()).most_common()
+    mix = ", ".join(f"{n} layer{'s' * (n > 1)} in {precision}" for precision, n in counts)
+    return f"{mix}, all else in fp32" if counts else "fp32 throughout"

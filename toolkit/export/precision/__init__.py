@@ -1,0 +1,1 @@
+"""Reduced precision within an error budget."""

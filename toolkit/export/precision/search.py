@@ -1,0 +1,116 @@
+"""Chooses the layers that can take a lower precision within a budget."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from toolkit import parity
+from toolkit.export.cases import Slices, calibration_images, tuning_images
+from toolkit.export.precision.survey import survey
+from toolkit.export.rewrites import folded, rewrite, work_left
+from toolkit.export.rewrites.products import Arithmetic, Mix
+from toolkit.networks.contract import Contract
+from toolkit.progress import Progress
+from toolkit.runtimes.torch import Eager
+from toolkit.spec import HALVES, Budget, Deviation, Precision
+
+# One layer's effect is measured on the first few tuning images.
+SENSITIVITY_IMAGES = 3
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A mix, and for each layer that is not in the lowest precision asked for, the reason."""
+
+    mix: Mix = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def layers(self) -> dict[str, Precision]:
+        return {name: arithmetic.precision for name, arithmetic in self.mix.items()}
+
+
+class Search:
+    """Tries mixes in PyTorch on small images. `for_cpu` is as for `rewrite`."""
+
+    def __init__(
+        self, model: Contract, slices: Slices, progress: Progress, *, for_cpu: bool
+    ) -> None:
+        self._model, self._for_cpu, self._progress = model, for_cpu, progress
+        progress("Calibrating", 0, None)
+        self._images = tuning_images(model.spec, slices)
+        self._expected = [Eager(model).run(image) for image in self._images]
+        for expected in self._expected:
+            parity.check_reference("a test image", expected)
+        self._usages = survey(folded(model), calibration_images(model.spec, slices))
+        left = work_left(model, for_cpu=for_cpu)
+        self._work = {name: usage.macs * left.get(name, 1) for name, usage in self._usages.items()}
+        self._alone: dict[tuple[str, Precision], list[Deviation]] = {}
+        self._fits: dict[tuple[tuple[Precision, ...], Budget], Fit] = {}
+
+    def fit(self, ladder: Sequence[Precision], budget: Budget) -> Fit:
+        """Lower as many layers as `budget` allows to each precision of `ladder` in turn."""
+        if not ladder:
+            return Fit()
+        key = tuple(ladder), budget
+        if key not in self._fits:
+            self._fits[key] = self._lower(self.fit(ladder[:-1], budget).mix, ladder[-1], budget)
+        return self._fits[key]
+
+    def _lower(self, base: Mix, precision: Precision, budget: Budget) -> Fit:
+        reasons = {
+            name: "it has too little work to gain" for name, work in self._work.items() if not work
+        }
+        if precision == "fp16":
+            faults = {name: usage.fp16_fault() for name, usage in self._usages.items()}
+            reasons |= {name: fault for name, fault in faults.items() if fault}
+        order = [name for name in self._usages if name not in reasons]
+
+        def mix(count: int) -> Mix:
+            lowered = {
+                name: self._arithmetic(name, precision, base.get(name)) for name in order[:count]
+            }
+            return {**base, **lowered}
+
+        def fails(count: int) -> bool:
+            self._progress(f"Trying mixes with {precision}", 0, None)
+            # The largest error varies most, so stop at the first image that shows too much.
+            return any(
+                budget.share(found) > 1 for found in self._deviations(mix(count), len(self._images))
+            )
+
+        if not order or not fails(len(order)):
+            return Fit(mix(len(order)), reasons)
+        shares = {}
+        for done, name in enumerate(order):
+            self._progress(f"Measuring each layer in {precision}", done, len(order))
+            shares[name] = max(map(budget.share, self._sensitivity(name, precision)))
+        # Independent errors add as squares. The layers that save most work for theirs come first.
+        order.sort(key=lambda name: (shares[name] > 1, shares[name] ** 2 / self._work[name]))
+        count = bisect.bisect_left(range(1, len(order)), True, key=fails)
+        for name in order[count:]:
+            worst = max(self._sensitivity(name, precision), key=budget.share)
+            reasons[name] = (
+                f"in {precision} it alone gives {parity.describe(worst, self._model.spec)}"
+            )
+        return Fit(mix(count), reasons)
+
+    def _arithmetic(self, name: str, precision: Precision, before: Arithmetic | None) -> Arithmetic:
+        if precision in HALVES:
+            return Arithmetic(precision, attention="fp32" if self._for_cpu else precision)
+        usage = self._usages[name]
+        unsigned = self._for_cpu and bool(usage.low.min() >= 0)
+        return replace(
+            before or Arithmetic(), precision=precision, reach=usage.int8_reach(), unsigned=unsigned
+        )
+
+    def _sensitivity(self, name: str, precision: Precision) -> list[Deviation]:
+        if (name, precision) not in self._alone:
+            mix = {name: self._arithmetic(name, precision, None)}
+            self._alone[name, precision] = list(self._deviations(mix, SENSITIVITY_IMAGES))
+        return self._alone[name, precision]
+
+    def _deviations(self, mix: Mix, images: int) -> Iterator[Deviation]:
+        run = Eager(rewrite(self._model, None, for_cpu=self._for_cpu, mix=mix)).run
+        for image, expected in zip(self._images[:images], self._expected, strict=False):
+            yield parity.deviation("tuning", run(image), expected)

@@ -1,0 +1,193 @@
+"""Makes the graph for a reduced precision: fits a mix, verifies it and, for `auto`, races it."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from msgspec.structs import replace
+
+from toolkit import parity, runtimes
+from toolkit.budget import Request, limits
+from toolkit.errors import ToolkitError, VerificationError, first_line
+from toolkit.export.cases import Slices, verification_cases
+from toolkit.export.graph import export_graph
+from toolkit.export.precision.search import Fit, Search
+from toolkit.export.runners import cpu_runners, graph_runner, reference_of
+from toolkit.export.target import Target
+from toolkit.models import Model
+from toolkit.progress import Progress
+from toolkit.runtimes import Batch
+from toolkit.spec import HALVES, Precision, Reduction, Spec, Trial
+
+Ladder = tuple[Precision, ...]
+"""Precisions from the highest down. Each layer goes as far along it as the budget allows."""
+
+# The shares of the budget that a mix may use on the tuning images: at first, and then if it fails.
+# The RMS varies least from image to image.
+MARGINS = ((0.87, 0.75), (0.7, 0.55), (0.5, 0.35))
+# Other runtimes and processors round a little differently.
+VERIFIED_SHARE = 0.9
+# A mix must be this much faster than a simpler one to replace it.
+WORTHWHILE = 1.02
+FEWEST_ROUNDS, MOST_ROUNDS, RACE_SECONDS = 5, 200, 2.0
+LISTED_LAYERS = 8
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    name: str
+    graph: bytes
+    spec: Spec
+    fit: Fit
+    run: parity.Run
+
+
+class Tuner:
+    """Makes a graph of `model` with the sizes that `spec` gives."""
+
+    def __init__(
+        self,
+        model: Model,
+        spec: Spec,
+        request: Request,
+        target: Target,
+        slices: Slices,
+        progress: Progress,
+    ) -> None:
+        self._model, self._spec, self._request, self._target = model, spec, request, target
+        self._slices, self._progress = slices, progress
+        self._budget = request.budget(spec)
+        self._search = Search(model.module, slices, progress, for_cpu=target.for_cpu)
+        self._cases = verification_cases(spec, slices, reduced=True)
+        self._cases["probe"] = parity.probe_input(spec)
+        self._expected: dict[str, Batch] = {}
+
+    def run(self) -> tuple[bytes, Spec]:
+        runtime, device = self._target.runtime, self._target.device
+        if self._request.precision == "auto":
+            assert runtime is not None and device is not None
+            return self._fastest(runtime, device)
+        self._exact()
+        precision = cast(Precision, self._request.precision)
+        # On a GPU, attention is fused only in fp16 or bf16.
+        with_fp16 = (precision, device) == ("int8", "cuda")
+        chosen = self._passing(("fp16", precision) if with_fp16 else (precision,))
+        return chosen.graph, chosen.spec
+
+    def _exact(self) -> _Candidate:
+        """Build the fp32 graph. Once it has passed, it stands in for the much slower module."""
+        exact = self._build((), Fit())
+        self._expected = {case: exact.run(batch) for case, batch in self._cases.items()}
+        case, output = next(iter(self._expected.items()))
+        original = reference_of(self._model)[0](self._cases[case])
+        parity.check(self._model.name, case, output, original, exact.spec, limits(exact.spec))
+        return exact
+
+    def _fastest(self, runtime: str, device: str) -> tuple[bytes, Spec]:
+        backend = runtimes.backend(runtime)
+        halves = [half for half in HALVES if half in backend.precisions(device)]
+        ladders: list[Ladder] = [("fp16",), ("bf16",), ("int8",)]
+        ladders += [(half, "int8") for half in halves[:1]]
+        best = self._exact()
+        trials = {best.name: Trial(best.name, self._race([best])[0], None)}
+        for ladder in ladders:
+            try:
+                runtimes.check_computes(runtime, device, ladder)
+                rival = self._passing(ladder, unlike=best)
+                best_ms, rival_ms = self._race([best, rival])
+            except ToolkitError as error:
+                trials[_name(ladder)] = Trial(_name(ladder), None, first_line(error))
+                continue
+            if best_ms > rival_ms * WORTHWHILE:
+                lost = f"{rival.name} took {rival_ms:.3g} ms beside it"
+                trials[best.name] = Trial(best.name, best_ms, lost)
+                trials[rival.name], best = Trial(rival.name, rival_ms, None), rival
+            else:
+                lost = f"{best.name} took {best_ms:.3g} ms beside it"
+                trials[rival.name] = Trial(rival.name, rival_ms, lost)
+            del rival  # Its buffers.
+        assert best.spec.reduction is not None
+        timed_on = f"{runtime} {backend.check(device)}"
+        reduction = replace(best.spec.reduction, timed_on=timed_on, trials=tuple(trials.values()))
+        return best.graph, replace(best.spec, reduction=reduction)
+
+    def _passing(self, ladder: Ladder, unlike: _Candidate | None = None) -> _Candidate:
+        """Return a mix that passes on images that it has not seen, or raise the reason."""
+        failure, tried = None, []
+        for of_rms, of_others in MARGINS:
+            budget = replace(self._budget.times(of_others), rms=self._budget.rms * of_rms)
+            fit = self._search.fit(ladder, budget)
+            if ladder[-1] not in fit.layers.values():
+                raise failure or self._nothing_fits(ladder[-1], fit)
+            if unlike is not None and fit.layers == unlike.fit.layers:
+                raise ToolkitError(f"It comes to the same mix as {unlike.name}.")
+            if fit.layers in tried:
+                continue
+            tried.append(fit.layers)
+            candidate = self._build(ladder, fit)
+            try:
+                self._verify(candidate)
+            except VerificationError as error:
+                failure = error
+            else:
+                return candidate
+        assert failure is not None
+        cause = first_line(failure)
+        raise VerificationError(f"{cause}.\nUse --precision auto or fp32, or a larger --max-error.")
+
+    def _build(self, ladder: Ladder, fit: Fit) -> _Candidate:
+        name, target = _name(ladder), self._target
+        self._progress(f"Building and verifying {name}", 0, None)
+        reduction = Reduction(
+            budget=self._budget,
+            data_slices=len(self._slices.calibrate),
+            layers=fit.layers,
+            held_back=fit.reasons,
+        )
+        precision = ladder[-1] if ladder else "fp32"
+        spec = replace(self._spec, version=2, precision=precision, reduction=reduction)
+        graph, spec = export_graph(self._model.module, spec, for_cpu=target.for_cpu, mix=fit.mix)
+        if target.runtime is None or target.device is None:
+            run = next(iter(cpu_runners(graph, spec).values()))
+        else:
+            run = graph_runner(graph, spec, target.runtime, target.device)
+        return _Candidate(name, graph, spec, fit, run)
+
+    def _verify(self, candidate: _Candidate) -> None:
+        name, budget = f"{self._model.name} in {candidate.name}", self._budget.times(VERIFIED_SHARE)
+        for case, batch in self._cases.items():
+            output = candidate.run(batch)
+            parity.check(name, case, output, self._expected[case], candidate.spec, budget)
+
+    def _race(self, candidates: Sequence[_Candidate]) -> list[float]:
+        """Median milliseconds per image. They take turns, so a slow spell falls on all alike."""
+        batch, begun = self._cases["scene 1"], time.perf_counter()
+        times: list[list[float]] = [[] for _ in candidates]
+        for rounds in range(MOST_ROUNDS):
+            for candidate, taken in zip(candidates, times, strict=True):
+                start = time.perf_counter()
+                candidate.run(batch)
+                taken.append(time.perf_counter() - start)
+            if rounds >= FEWEST_ROUNDS and time.perf_counter() - begun > RACE_SECONDS:
+                break
+        # The first round may have loaded the graph.
+        return [statistics.median(taken[1:]) * 1000 / len(batch) for taken in times]
+
+    def _nothing_fits(self, precision: Precision, fit: Fit) -> ToolkitError:
+        name, rms = self._model.name, self._spec.amount(self._budget.rms)
+        if not fit.reasons:
+            return ToolkitError(
+                f"{name} has no nn.Conv2d, nn.ConvTranspose2d or nn.Linear to put in {precision}.\n"
+                "Use fp32."
+            )
+        listed = [f"  {layer}: {why}.\n" for layer, why in fit.reasons.items()][:LISTED_LAYERS]
+        return VerificationError(
+            f"No layer of {name} can be in {precision} within {rms} RMS.\n{''.join(listed)}"
+            "Use --precision auto or fp32, or a larger --max-error."
+        )
+
+
+def _name(ladder: Ladder) -> str:
+    return " + ".join(reversed(ladder)) or "fp32"

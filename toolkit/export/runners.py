@@ -1,0 +1,54 @@
+"""Ways to run a module or a graph on test inputs."""
+
+from toolkit import parity, runtimes
+from toolkit.errors import ToolkitError
+from toolkit.export.engine import build_plan
+from toolkit.models import Model
+from toolkit.runtimes import Batch, Runtime
+from toolkit.spec import HALVES, Against, Spec
+
+SIMULATION = "simulation"
+
+
+def reference_of(model: Model) -> tuple[parity.Run, Against]:
+    """The original module on the CPU, or an ONNX file, which was verified against it."""
+    if model.kind == "onnx":
+        return next(iter(cpu_runners(model.content, model.spec).values())), "onnx"
+
+    from toolkit.runtimes.torch import Eager
+
+    return Eager(model.module).run, "pytorch"
+
+
+def cpu_runners(graph: bytes, spec: Spec) -> dict[str, parity.Run]:
+    """A simulation of fp16 or bf16, then each installed runtime that has the graph's arithmetic."""
+    runners = {}
+    if spec.precisions.intersection(HALVES):
+        from toolkit.export.precision.simulate import simulated
+
+        runners[SIMULATION] = graph_runner(simulated(graph), spec, "openvino")
+    for runtime in runtimes.RUNTIMES:
+        try:
+            runtimes.choose("onnx", runtime, "cpu")
+            runtimes.check_computes(runtime, "cpu", spec.precisions)
+        except ToolkitError:
+            continue
+        runners[runtime] = graph_runner(graph, spec, runtime)
+    return runners
+
+
+def graph_runner(graph: bytes, spec: Spec, runtime: str, device: str = "cpu") -> parity.Run:
+    """Run an ONNX graph on batches of whatever shape."""
+    program = build_plan(graph, spec) if runtime == "tensorrt" else graph
+    latest: dict[tuple[int, ...], Runtime] = {}
+
+    def run(batch: Batch) -> Batch:
+        if batch.shape not in latest:
+            latest.clear()
+            n, c, h, w = batch.shape
+            latest[batch.shape] = runtimes.backend(runtime).start(
+                program, spec, (n, c, h, w), device
+            )
+        return latest[batch.shape].run(batch)
+
+    return run
