@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 from pydicom import Dataset, FileMetaDataset, uid
 
@@ -9,6 +10,7 @@ from toolkit.models import resolve
 from toolkit.networks import checkpoint
 from toolkit.networks.contract import Contract, describe
 from toolkit.networks.waveletdfds import WaveletDFDSNet
+from toolkit.runtimes import openvino
 from toolkit.runtimes.torch import Eager
 
 TINY = {"nc": 1, "nt": 2, "width": 8, "heads": 2}
@@ -35,6 +37,19 @@ def contract(network, **arguments):
 def save_checkpoint(path, network, **arguments):
     checkpoint.save(network, contract(network, **arguments).spec, path)
     return path
+
+
+def needs(*precisions):
+    """Skip a test on a CPU that lacks this arithmetic."""
+    missing = set(precisions) - openvino.precisions("cpu")
+    return pytest.mark.skipif(bool(missing), reason=f"this CPU has no {missing}")
+
+
+def assert_within(output, expected, rms):
+    """The budget, written out: RMS, ten times that at any pixel, and a quarter as bias."""
+    error = output.astype(float) - expected
+    assert np.sqrt(np.mean(error**2)) <= rms
+    assert np.abs(error).max() <= 10 * rms and abs(error.mean()) <= rms / 4
 
 
 def reference(model, batch):

@@ -9,6 +9,7 @@ from helpers import max_error, python, reference, save_checkpoint, tiny_network
 from toolkit import ToolkitError, ToolkitWarning, UnavailableError, VerificationError, cache
 from toolkit.environment import check_runtime
 from toolkit.images.phantom import phantom
+from toolkit.runtimes import lanes
 
 IMAGES = phantom((5, 1, 40, 56), seed=3)
 
@@ -50,6 +51,38 @@ def test_threads_can_share_a_denoiser(tiny):
     with toolkit.load(tiny) as denoise, ThreadPoolExecutor(4) as pool:
         outputs = np.stack(list(pool.map(denoise, list(images[:, 0]) * 4)))
     assert max_error(outputs, np.tile(reference(tiny, images)[:, 0], (4, 1, 1))) < 0.01
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "onnxruntime"])
+@pytest.mark.parametrize("size", [(40, 56), (100, 120)])
+def test_a_long_series_runs_one_slice_per_core_in_order(tiny, runtime, size, monkeypatch):
+    monkeypatch.setattr(lanes, "FEWEST_BATCHES", 2)
+    monkeypatch.setattr(lanes, "thread_count", lambda: 2)
+    images = phantom((7, 1, *size))
+    with toolkit.load(tiny, runtime=runtime) as denoise:
+        assert max_error(denoise(images), reference(tiny, images)) < 0.01
+        assert [len(started) for started, _ in denoise._loaded.values()] == [2]
+
+
+@pytest.mark.parametrize(
+    ("slices", "side", "expected"),
+    [(1, 512, 1), (100, 512, 4), (130, 512, 4), (999, 512, 16), (999, 2048, 1)],
+)
+def test_lanes_divide_the_cores_and_are_bounded_by_memory(slices, side, expected, monkeypatch):
+    monkeypatch.setattr(lanes, "thread_count", lambda: 16)
+    assert lanes.lane_count(slices, side * side) == expected
+
+
+def test_a_stream_takes_images_only_as_it_needs_them(tiny_fixed):
+    images = iter(np.tile(IMAGES, (2, 1, 1, 1)))
+    outputs = toolkit.load(tiny_fixed).stream(images, 10, 40, 56)
+    assert next(outputs).shape == (1, 40, 56) and len(list(images)) == 6
+    with pytest.raises(ToolkitError, match="Slice 1 has the shape"):
+        list(
+            toolkit.load(tiny_fixed.with_name("tiny.safetensors")).stream(
+                [IMAGES[0], IMAGES[0, :, 1:]], 2, 40, 56
+            )
+        )
 
 
 @pytest.mark.parametrize("runtime", ["openvino", "torch"])

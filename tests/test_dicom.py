@@ -205,6 +205,16 @@ def test_denoising_our_own_output_is_noticed(tmp_path, identity):
         toolkit.denoise(tmp_path / "once", tmp_path / "twice", **identity)
 
 
+def test_each_slice_of_a_long_series_of_two_sizes_gets_its_own_result(tmp_path, using):
+    sizes = [(32, 32)] * 50 + [(32, 48)] * 3 + [(32, 32)] * 2
+    for i, size in enumerate(sizes):
+        write_ct(tmp_path / f"in/{i}.dcm", np.full(size, 10 * i, np.int16), z=i)
+    options = using("Brighter") | {"runtime": "openvino"}
+    assert toolkit.denoise(tmp_path / "in", tmp_path / "out", **options).slices == len(sizes)
+    for i in range(len(sizes)):
+        assert (toolkit.read(tmp_path / f"out/{i}.dcm").pixels == 10 * i + 41).all()
+
+
 def test_a_series_at_a_fixed_batch_equals_the_python_call(tmp_path, tiny_fixed):
     images = np.random.default_rng(0).integers(-900, 900, (5, 40, 56), np.int16)
     for i, image in enumerate(images):

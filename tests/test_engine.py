@@ -2,11 +2,13 @@
 
 import gc
 import json
+import re
 import shutil
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 import toolkit
 from fake_gpu import FakeGpu
@@ -14,8 +16,12 @@ from helpers import cli, max_error, python, reference
 from toolkit import ToolkitError, UnavailableError, VerificationError
 from toolkit.environment import check_runtime
 from toolkit.export import engine as building
+from toolkit.export.graph import export_graph
+from toolkit.export.rewrites.products import Arithmetic, layers_of
 from toolkit.images.phantom import phantom
 from toolkit.models import resolve
+from toolkit.runtimes import nvidia
+from toolkit.runtimes.torch import Eager
 
 trt = pytest.importorskip("tensorrt_rtx")
 HAS_GPU = check_runtime("tensorrt", "cuda").ok
@@ -50,6 +56,43 @@ def test_the_shipped_model_builds_and_says_that_it_was_not_run(tmp_path):
     assert (spec.engine.status, spec.verification, spec.engine.gpu) == ("not run", None, None)
     assert (spec.engine.version, spec.size, spec.batch) == (trt.__version__, (512, 512), 1)
     assert (tmp_path / "ct.engine").stat().st_size > 3e6
+
+
+@pytest.mark.parametrize("size", [(512, 512), None])
+def test_the_shipped_model_in_fp16_has_fused_attention_and_plans_little_memory(size, monkeypatch):
+    model = resolve("ct-dfds").module
+    mix = dict.fromkeys(layers_of(model.network), Arithmetic("fp16", attention="fp16"))
+    graph, spec = export_graph(
+        model, replace(model.spec, size=size, batch=1), for_cpu=False, mix=mix
+    )
+    messages = []
+    monkeypatch.setattr(type(nvidia.logger(trt)), "log", lambda *call: messages.append(call[2]))
+    plan = building.build_plan(graph, replace(spec, max_side=512))
+    (planned,) = re.findall(r"Total Activation Memory: (\d+)", "\n".join(messages))
+    assert b"_gemm_mha" in plan and len(plan) < 20e6
+    # One block's scores would take 67 MB more, had it not been fused.
+    assert int(planned) <= (100e6 if size else 150e6)
+
+
+@no_gpu
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8"])
+def test_each_precision_builds_and_is_probed_to_its_budget(tiny, precision, tmp_path, monkeypatch):
+    path = tmp_path / "m.engine"
+    spec = toolkit.export_model(tiny, path, res=32, precision=precision, max_error=4).spec
+    assert (spec.precision, spec.engine.status) == (precision, "not run")
+    assert b"_gemm_mha" in path.read_bytes()
+    gpu = FakeGpu(monkeypatch, lambda batch: reference(tiny, batch) + 0.9)
+    assert toolkit.load(path).spec.reduction.budget.bias == 1
+    gpu.compute = lambda batch: reference(tiny, batch) + 1.1
+    with pytest.raises(VerificationError, match="stored probe"):
+        toolkit.load(path)
+
+
+@no_gpu
+def test_auto_needs_the_gpu_that_it_times_on(tiny, tmp_path):
+    with pytest.raises(UnavailableError, match="use --precision fp16"):
+        toolkit.export_model(tiny, tmp_path / "m.engine", precision="auto")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_dynamic_onnx_file_becomes_an_engine_without_torch(tiny_onnx, tmp_path):
@@ -161,6 +204,14 @@ class TestOnAStandIn:
         model = resolve(tiny_fixed)
         assert all(building.build_plan(model.content, model.spec) for _ in range(2))
         assert attached == [b"", b"timings"]
+
+    def test_auto_on_cuda_builds_an_engine_for_each_candidate(self, gpu, user_models):
+        name = f"{user_models}:Small"
+        gpu.compute = Eager(resolve(name, None, (-1024, 3071)).module).run
+        denoise = toolkit.load(name, range=(-1024, 3071), device="cuda", precision="auto")
+        reduction = denoise.prepare(32, 32).reduction
+        assert reduction.timed_on.endswith("Fake GPU")
+        assert all(trial.latency_ms for trial in reduction.trials[:4])
 
     def test_a_checkpoint_on_cuda_is_built_and_verified_on_first_use(self, gpu, tiny):
         image = phantom((1, 1, 32, 48))

@@ -8,7 +8,7 @@ import pydicom
 import pytest
 
 import toolkit
-from helpers import cli
+from helpers import assert_within, cli, needs
 
 GEOMETRY = (
     "StudyInstanceUID",
@@ -37,6 +37,18 @@ def test_ct_dfds_lifts_the_test_patient_to_34_db(data):
     assert round(before.scores.psnr_db, 2) == 29.24
     assert after.scores.psnr_db >= 34.0
     assert after.scores.ssim > before.scores.ssim
+
+
+@needs("int8")
+def test_int8_keeps_the_default_budget_on_real_scans_that_it_was_not_calibrated_on(data):
+    with np.load(data / "ct_pairs/L192.npz") as pairs:
+        slices = [*pairs["low"][::5]]
+    for name in ("cptac_pda_lung_bases", "ge_head_tilted"):
+        slices.append(toolkit.read(data / "ct_series" / name).pixels[2, 0])
+    exact, reduced = toolkit.load(), toolkit.load(precision="int8")
+    assert len(reduced.prepare(512, 512).reduction.layers) > 15
+    for image in slices:
+        assert_within(reduced(image), exact(image), 1)
 
 
 def test_a_real_series_becomes_a_valid_derived_series(data, tmp_path):

@@ -1,4 +1,4 @@
-"""Files in format 1, from a tiny random network. Never rewrite them: releases must open them."""
+"""Files in each released format, from a tiny random network. Never rewrite them."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import toolkit
-from helpers import max_error
+from helpers import assert_within, max_error
 from toolkit import parity
 from toolkit.spec import Spec
 
@@ -17,6 +17,15 @@ STORED = Path(__file__).with_name("format_1")
 def test_a_stored_model_gives_the_pixels_that_it_gave(name):
     with np.load(STORED / "expected.npz") as stored, toolkit.load(STORED / name) as denoise:
         assert max_error(denoise(stored["image"]), stored["denoised"]) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:.*has no .* arithmetic")
+@pytest.mark.parametrize("name", ["fp16.onnx", "int8-cpu.onnx"])
+def test_a_stored_reduced_model_keeps_its_budget(name):
+    denoise = toolkit.load(STORED.with_name("format_2") / name)
+    assert denoise.spec.version == 2
+    with np.load(STORED / "expected.npz") as stored:
+        assert_within(denoise(stored["image"]), stored["denoised"], 1)
 
 
 def test_a_stored_sidecars_probe_still_fits_its_model():

@@ -64,3 +64,62 @@ class NotExportable(nn.Module):
 class Folds(nn.Module):
     def forward(self, x):
         return nn.functional.fold(nn.functional.unfold(x, 2, stride=2), x.shape[2:], 2, stride=2)
+
+
+class Small(nn.Module):
+    """Each kind of layer that can be reduced. Its weights are fixed, so it needs no file."""
+
+    gain = 0.02
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = nn.Conv2d(1, 8, 3, padding=1, padding_mode="reflect")
+        self.down = nn.Conv2d(8, 8, 4, 2, 1, groups=2)
+        self.mix = nn.Linear(8, 8, bias=False)
+        self.up = nn.ConvTranspose2d(8, 6, 2, 2)
+        self.last = nn.Conv2d(6, 1, 3, padding=1)
+        self.multiple = 2
+        self.requires_grad_(False)
+        self.adjust()
+
+    def adjust(self):
+        pass
+
+    def state_dict(self):
+        return {}
+
+    def forward(self, x):
+        y = self.down(self.first(x).relu()).relu()
+        y = self.mix(y.movedim(1, -1)).movedim(-1, 1)
+        return x + self.gain * self.last(self.up(y, output_size=x.shape[2:]).relu())
+
+
+class Overflows(Small):
+    """The same function, with values beyond fp16 between its first two layers."""
+
+    factor = 1e5
+
+    def adjust(self):
+        self.first.weight *= self.factor
+        self.first.bias *= self.factor
+        self.down.weight /= self.factor
+
+
+class Underflows(Overflows):
+    factor = 1e-6
+
+
+class Cancels(nn.Module):
+    """Its result is a small difference of large values, which only fp32 keeps."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 1, 1, bias=False).requires_grad_(False)
+        self.conv.weight[:] = 30
+
+    def state_dict(self):
+        return {}
+
+    def forward(self, x):
+        return self.conv(x) - 29 * x

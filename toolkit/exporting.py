@@ -135,9 +135,11 @@ def _target(request: Request, spec: Spec, device: str | None, *, for_engine: boo
         return Target(runtime, "cuda", for_cpu=False)
     if device is None and not auto:
         return Target(None, None, for_cpu=False)
-    runtime, device = runtimes.choose("module", None, "cpu")
-    request.check_runs(runtime, device)
-    return Target(runtime, device, for_cpu=spec.size is not None)
+    runtime, _ = runtimes.choose("module", None, "cpu")
+    request.check_runs(runtime, "cpu")
+    if device is None and spec.size is not None:
+        return Target.at(spec.usual_shape, runtime, "cpu")
+    return Target(runtime, "cpu", for_cpu=spec.size is not None)
 
 
 def _to_onnx(

@@ -104,7 +104,7 @@ def denoise(
         for size in sizes:
             denoiser.spec.check_size(*size, denoiser.name)
         pictured = found.series[0][len(found.series[0]) // 2]
-        job = _Job(denoiser, sizes, root, draft, picture, pictured)
+        job = _Job(denoiser, root, draft, picture, pictured)
         done = 0
         for series in found.series:
             for _ in stack.enter_context(closing(job.process(series))):
@@ -123,31 +123,31 @@ class _Job:
     def __init__(
         self,
         denoiser: Denoiser,
-        sizes: Counter[Size],
         root: Path,
         draft: Path,
         picture: Path | None,
         pictured: dicom.Header,
     ) -> None:
-        self.denoiser, self.sizes, self.root, self.draft = denoiser, sizes, root, draft
+        self.denoiser, self.root, self.draft = denoiser, root, draft
         self.picture, self.pictured = picture, pictured
         self.notes: set[str] = set()
         self.specs: dict[Size, Spec] = {}
 
     def process(self, series: list[dicom.Header]) -> Generator[None]:
         """Yield once for each slice. One thread reads ahead and another writes behind."""
-        for size in dict.fromkeys(header.size for header in series):
-            self.specs[size] = self.denoiser.prepare(*size, self.sizes[size])
-        used = " or ".join(sorted({_arithmetic(self.specs[header.size]) for header in series}))
+        runs = [(size, list(headers)) for size, headers in groupby(series, lambda h: h.size)]
+        specs = {size: self.denoiser.prepare(*size, len(headers)) for size, headers in runs}
+        self.specs |= specs
+        used = " or ".join(sorted(set(map(_arithmetic, specs.values()))))
         spec = self.denoiser.spec
         derived = DerivedSeries(
             f"Denoised by {spec.network} in {used}, weights SHA-256 {spec.weights_sha256}"
         )
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-            for size, headers in groupby(series, lambda header: header.size):
+            for size, headers in runs:
                 waiting: deque[_Read] = deque()
                 inputs = _note(waiting, _ahead(reader, self._read, headers))
-                outputs = self.denoiser.stream(inputs, self.sizes[size], *size)
+                outputs = self.denoiser.stream(inputs, len(headers), *size)
                 results = ((waiting.popleft(), output[0]) for output in outputs)
                 yield from _ahead(writer, partial(self._write, derived), results)
 

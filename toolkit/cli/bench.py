@@ -113,7 +113,7 @@ def _row(case: "Case") -> list[str]:
         (case.speedup_any, "{:.2f}x"),
     )
     cells = ["-" if value is None else form.format(value) for value, form in figures]
-    return [f"{case.runtime} {case.device}", _path(case), *cells]
+    return [f"{case.runtime} {case.device}".removesuffix(" cpu"), _path(case), *cells]
 
 
 def _path(case: "Case") -> str:

@@ -34,7 +34,7 @@ def build_plan(graph: bytes, spec: Spec) -> bytes:
     if GROUPS in spec.rewrites or UNSIGNED in spec.rewrites:
         raise ToolkitError(
             "This ONNX file was tuned for a CPU, and does not suit a GPU.\n"
-            "Use its checkpoint, or export the ONNX file without --device cpu."
+            "Use its checkpoint, or export the ONNX file with --device cuda."
         )
     gpu, trt = target_gpu(), nvidia.library()
     builder = trt.Builder(nvidia.logger(trt))

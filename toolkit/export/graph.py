@@ -13,6 +13,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, DeduplicateHash
 from toolkit.errors import ToolkitError, first_line
 from toolkit.export.loops import lower_to_loops
 from toolkit.export.precision.casts import sink_casts
+from toolkit.export.precision.concats import shield_concats
 from toolkit.export.rewrites import rewrite
 from toolkit.export.rewrites.products import Mix
 from toolkit.networks.contract import Contract
@@ -60,6 +61,7 @@ def trace(model: Contract) -> onnx.ModelProto:
         ) from error
     assert program is not None
     sink_casts(program.model)
+    shield_concats(program.model)
     # The exporter records stack traces, and local paths with them.
     ClearMetadataAndDocStringPass()(program.model)
     DeduplicateHashedInitializersPass()(program.model)

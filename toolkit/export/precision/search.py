@@ -64,6 +64,11 @@ class Search:
         if precision == "fp16":
             faults = {name: usage.fp16_fault() for name, usage in self._usages.items()}
             reasons |= {name: fault for name, fault in faults.items() if fault}
+        if precision == "bf16" and not self._for_cpu:
+            transposed = [name for name, usage in self._usages.items() if usage.transposed]
+            reasons |= dict.fromkeys(
+                transposed, "TensorRT-RTX has no transposed convolution in bf16"
+            )
         order = [name for name in self._usages if name not in reasons]
 
         def mix(count: int) -> Mix:

@@ -26,6 +26,7 @@ class Usage:
 
     low: Tensor
     high: Tensor
+    transposed: bool
     largest: dict[str, float] = field(default_factory=dict)
     macs: int = 0
 
@@ -52,7 +53,7 @@ def survey(model: Contract, images: Iterable[Batch]) -> dict[str, Usage]:
         axis = -1 if isinstance(layer, nn.Linear) else -3
         rows = inputs[0].movedim(axis, 0).reshape(inputs[0].shape[axis], -1)
         low, high = rows.amin(1), rows.amax(1)
-        usage = usages.setdefault(name, Usage(low, high))
+        usage = usages.setdefault(name, Usage(low, high, isinstance(layer, nn.ConvTranspose2d)))
         usage.low, usage.high = torch.minimum(usage.low, low), torch.maximum(usage.high, high)
         usage.macs += layer.weight.numel() * output.numel() // output.shape[axis]
         roles = {"inputs": torch.stack([low, high]), "weights": layer.weight, "outputs": output}

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from toolkit.spec import Precision
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-INT8_MAX = 127
+# A CPU without VNNI adds pairs of products in 16 bits, which larger weights would overflow.
+LARGEST_WEIGHT = 64
 # Any step would do but 1, which OpenVINO drops, and then multiplies in fp32.
 INT8_STEP = 2.0**-7
 
@@ -114,7 +115,7 @@ class Product(nn.Module):
         self.dtype = torch.uint8 if arithmetic.unsigned else torch.int8
         self.gain = constant(torch.iinfo(self.dtype).max * INT8_STEP / reach)
         weight = weight.detach() / _along(self.gain, inputs, weight.ndim)
-        steps = weight.abs().movedim(outputs, 0).flatten(1).amax(1) / INT8_MAX
+        steps = weight.abs().movedim(outputs, 0).flatten(1).amax(1) / LARGEST_WEIGHT
         self.steps = constant(torch.where(steps > 0, steps, 1))
         counts = weight / _along(self.steps, outputs, weight.ndim)
         self.weight = constant(counts.round().to(torch.int8))
