@@ -146,7 +146,8 @@ def test_a_choice_is_cached_by_budget_and_recorded_in_the_series(tiny, tmp_path)
     python(
         "import sys, toolkit\n"
         f"load = lambda hu: toolkit.load({str(tiny)!r}, precision='int8', max_error=hu)\n"
-        "assert load(5).prepare(40, 56).precision == 'int8' and 'torch' not in sys.modules\n"
+        "assert (d := load(5)).prepare(40, 56).precision == d.spec.precision == 'int8'\n"
+        "assert 'torch' not in sys.modules\n"
         "from toolkit.export import programs\n"
         "programs.make_graph = lambda *arguments: sys.exit(0)\n"
         "load(4).prepare(40, 56)\n"

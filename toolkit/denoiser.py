@@ -2,18 +2,18 @@
 
 import math
 import threading
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Self
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from toolkit import DEFAULT_MODEL, cache, parity, runtimes
-from toolkit.budget import Request, limits
-from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, first_line
-from toolkit.export import specialise
+from toolkit import DEFAULT_MODEL, runtimes
+from toolkit.budget import Request
+from toolkit.errors import ToolkitError
+from toolkit.export import admission, specialise
 from toolkit.export.target import Target
 from toolkit.files import PathLike
 from toolkit.models import Model, Range, resolve
@@ -47,7 +47,10 @@ def load(
 
 
 class Denoiser:
-    """Call it on pixels in the model's unit. Threads may share it; their calls take turns."""
+    """Call it on pixels in the model's unit. Threads may share it; their calls take turns.
+
+    `spec` describes the model, with the precision chosen for the latest size of image.
+    """
 
     def __init__(
         self,
@@ -63,27 +66,13 @@ class Denoiser:
         if engine is not None and device != "cpu":
             tensorrt.check_engine(engine, model.name)
         self.runtime, self.device = runtimes.choose(model.kind, runtime, device)
-        if model.kind == "module":
-            request.check_runs(self.runtime, self.device)
-            request.budget(model.spec)
-        else:
-            request.check_exported(model.spec, model.name)
-            self._check_arithmetic()
-        specialise.check_weights(model)
+        admission.check_request(model, request, self.runtime, self.device)
+        admission.check_weights(model)
         self._model: Model | None = model
         self._progress = progress
         self._loaded: dict[tuple[Shape, int] | None, tuple[list[Runtime], Spec]] = {}
         self._lock = threading.Lock()
-        if engine is not None:
-            # Also after a verified build: the plan may now meet another GPU or driver.
-            parity.check_probe(model.name, self, engine.probe, self.spec)
-        elif self.spec.reduction is not None and (probe := self.spec.reduction.probe) is not None:
-            # Reduced arithmetic differs between processors: without VNNI, int8 sums can saturate.
-            machine = runtimes.backend(self.runtime).check(self.device)
-            passed = cache.key(model.fingerprint, probe, limits(self.spec), self.runtime, machine)
-            if model.fingerprint is None or cache.get(passed) is None:
-                parity.check_probe(model.name, self, probe, self.spec)
-                cache.put(passed, b"")
+        admission.check_probe(model, self, self.runtime, self.device)
 
     def __call__(self, pixels: ArrayLike) -> Batch:
         """Denoise (H, W), (slices, H, W) or (slices, channels, H, W); return float32 alike."""
@@ -135,18 +124,6 @@ class Denoiser:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_arithmetic(self) -> None:
-        if self.runtime == "onnxruntime" and "bf16" in self.spec.precisions:
-            raise UnavailableError(
-                f"{self.name} has bf16 layers, which onnxruntime cannot load.\n"
-                "Use openvino or tensorrt, or export it in another precision."
-            )
-        try:
-            runtimes.check_computes(self.runtime, self.device, self.spec.precisions)
-        except UnavailableError as error:
-            note = f"{first_line(error)}, so it computes those layers of {self.name} in fp32."
-            warnings.warn(note, ToolkitWarning, stacklevel=4)
-
     def _as_nchw(self, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind not in "iuf":
             raise ToolkitError(f"The pixels are {array.dtype}.\nGive real numbers.")
@@ -163,7 +140,7 @@ class Denoiser:
         return array
 
     def _checked(self, number: int, image: ArrayLike, shape: Shape) -> tuple[int, Batch]:
-        pixels = self._as_nchw(np.asarray(image)[None])[0].astype(np.float32, copy=False)
+        pixels = self._as_nchw(np.asarray(image)[None])[0].astype(np.float32)
         if pixels.shape != shape[1:]:
             raise ToolkitError(
                 f"Slice {number} has the shape {pixels.shape}, not {shape[1:]}.\n"
@@ -195,4 +172,6 @@ class Denoiser:
                 self._model, shape, lanes, target, self._request, self._progress
             )
         self._loaded[key] = started
+        chosen = started[1]
+        self.spec = replace(self.spec, precision=chosen.precision, reduction=chosen.reduction)
         return started

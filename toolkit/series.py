@@ -136,7 +136,7 @@ class _Job:
     def process(self, series: list[dicom.Header]) -> Generator[None]:
         """Yield once for each slice. One thread reads ahead and another writes behind."""
         runs = [(size, list(headers)) for size, headers in groupby(series, lambda h: h.size)]
-        specs = {size: self.denoiser.prepare(*size, len(headers)) for size, headers in runs}
+        specs = {(h, w): self.denoiser.prepare(h, w, len(headers)) for (h, w), headers in runs}
         self.specs |= specs
         used = " or ".join(sorted(set(map(_arithmetic, specs.values()))))
         spec = self.denoiser.spec

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from toolkit import cache, parity, runtimes
+from toolkit import parity, runtimes
 from toolkit.budget import Request
 from toolkit.export import programs
 from toolkit.export.runners import reference_of
@@ -13,13 +13,6 @@ from toolkit.models import Model
 from toolkit.progress import Progress
 from toolkit.runtimes import Runtime
 from toolkit.spec import Shape, Spec
-
-
-def check_weights(model: Model) -> None:
-    """Refuse a bad checkpoint at once. One that has loaded before is spared importing torch."""
-    name = cache.key(model.fingerprint, "loads")
-    if model.kind == "module" and model.fingerprint and cache.get(name) is None:
-        cache.put(name, model.module.spec.weights_sha256.encode())
 
 
 def start(

@@ -79,7 +79,6 @@ class Search:
 
         def fails(count: int) -> bool:
             self._progress(f"Trying mixes with {precision}", 0, None)
-            # The largest error varies most, so stop at the first image that shows too much.
             return any(
                 budget.share(found) > 1 for found in self._deviations(mix(count), len(self._images))
             )
