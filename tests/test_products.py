@@ -19,6 +19,7 @@ from toolkit.runtimes import openvino
 from toolkit.runtimes.torch import Eager
 from toolkit.spec import Budget, Reduction
 
+MERGED = ("head", "stages.0.convs.0.conv1", "tail")
 IMAGE = scene((2, 1, 100, 150), 1)
 
 
@@ -65,13 +66,13 @@ def test_a_graph_errs_as_much_as_its_simulation_in_pytorch(network, size, precis
     ("arguments", "precision", "keep"),
     [
         ({"nc": 2}, "int8", ()),
-        ({"nt": 0}, "int8", ("stages.0.convs.0.conv1", "stages.1.convs.0.conv2", "stages.1.fuse")),
+        ({"nt": 0}, "int8", ("stages.2.convs.0.conv1", "stages.1.convs.0.conv2", "stages.1.fuse")),
         pytest.param({}, "bf16", (), marks=needs("bf16")),
     ],
 )
 def test_the_cpu_rewrites_keep_a_mix_and_its_error(arguments, precision, keep):
     model = contract(tiny_network(**arguments))
-    mix = mix_for(model, precision, for_cpu=True, keep=("head", "tail", *keep))
+    mix = mix_for(model, precision, for_cpu=True, keep=(*MERGED, *keep))
     expected = Eager(model).run(IMAGE)
     predicted = Eager(rewrite(model, None, for_cpu=True, mix=mix)).run(IMAGE) - expected
     for run in cpu_runners(*exported(model, mix, (100, 150), for_cpu=True)).values():
@@ -86,7 +87,9 @@ def test_openvino_really_multiplies_the_reduced_layers_in_int8(monkeypatch):
         openvino, "_compile", lambda *a: compiled.append(compile_graph(*a)) or compiled[-1]
     )
     model = contract(tiny_network(width=16))
-    graph, spec = exported(model, mix_for(model, "int8", for_cpu=True), (100, 150), for_cpu=True)
+    graph, spec = exported(
+        model, mix_for(model, "int8", for_cpu=True, keep=MERGED), (100, 150), for_cpu=True
+    )
     openvino.start(graph, spec, IMAGE.shape, "cpu")
     facts = [op.get_rt_info() for each in compiled for op in each.get_runtime_model().get_ops()]
     products = [
@@ -95,8 +98,8 @@ def test_openvino_really_multiplies_the_reduced_layers_in_int8(monkeypatch):
         if fact["layerType"].astype(str).startswith(("Convolution", "FullyConnected", "MatMul"))
         and fact["runtimePrecision"].astype(str) in ("i8", "u8")
     ]
-    # In each stage: two convolutions, the fusion, and q, k, v, proj, fc1 and fc2 of two blocks.
-    assert len(products) == 3 * (2 + 1 + 2 * 6)
+    # In each stage two convolutions, the fusion, and six products in two blocks; one is merged.
+    assert len(products) == 3 * (2 + 1 + 2 * 6) - 1
 
 
 def test_int8_for_any_device_is_symmetric_and_cannot_overflow_a_cpu_without_vnni():

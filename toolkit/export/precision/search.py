@@ -16,6 +16,8 @@ from toolkit.spec import HALVES, Budget, Deviation, Precision
 
 # One layer's effect is measured on the first few tuning images.
 SENSITIVITY_IMAGES = 3
+# So many layers after the first that does not fit are still tried, one by one.
+SECOND_CHANCES = 8
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Search:
 
     def _lower(self, base: Mix, precision: Precision, budget: Budget) -> Fit:
         reasons = {
-            name: "it has too little work to gain" for name, work in self._work.items() if not work
+            name: "it is merged into a neighbour" for name, work in self._work.items() if not work
         }
         if precision == "fp16":
             faults = {name: usage.fp16_fault() for name, usage in self._usages.items()}
@@ -71,33 +73,33 @@ class Search:
             )
         order = [name for name in self._usages if name not in reasons]
 
-        def mix(count: int) -> Mix:
-            lowered = {
-                name: self._arithmetic(name, precision, base.get(name)) for name in order[:count]
-            }
-            return {**base, **lowered}
+        def mix(names: Sequence[str]) -> Mix:
+            return {**base, **{n: self._arithmetic(n, precision, base.get(n)) for n in names}}
 
-        def fails(count: int) -> bool:
+        def fails(names: Sequence[str]) -> bool:
             self._progress(f"Trying mixes with {precision}", 0, None)
-            return any(
-                budget.share(found) > 1 for found in self._deviations(mix(count), len(self._images))
-            )
+            found = self._deviations(mix(names), len(self._images))
+            return any(budget.share(deviation) > 1 for deviation in found)
 
-        if not order or not fails(len(order)):
-            return Fit(mix(len(order)), reasons)
+        if not order or not fails(order):
+            return Fit(mix(order), reasons)
         shares = {}
         for done, name in enumerate(order):
             self._progress(f"Measuring each layer in {precision}", done, len(order))
             shares[name] = max(map(budget.share, self._sensitivity(name, precision)))
         # Independent errors add as squares. The layers that save most work for theirs come first.
         order.sort(key=lambda name: (shares[name] > 1, shares[name] ** 2 / self._work[name]))
-        count = bisect.bisect_left(range(1, len(order)), True, key=fails)
-        for name in order[count:]:
+        count = bisect.bisect_left(range(1, len(order)), True, key=lambda n: fails(order[:n]))
+        lowered, rest = order[:count], order[count:]
+        for i, name in enumerate(rest):
+            # One limit is used up, but a later layer may draw on another.
+            if 0 < i <= SECOND_CHANCES and shares[name] <= 1 and not fails([*lowered, name]):
+                lowered.append(name)
+                continue
             worst = max(self._sensitivity(name, precision), key=budget.share)
-            reasons[name] = (
-                f"in {precision} it alone gives {parity.describe(worst, self._model.spec)}"
-            )
-        return Fit(mix(count), reasons)
+            alone = parity.describe(worst, self._model.spec)
+            reasons[name] = f"in {precision} it alone gives {alone}"
+        return Fit(mix(lowered), reasons)
 
     def _arithmetic(self, name: str, precision: Precision, before: Arithmetic | None) -> Arithmetic:
         if precision in HALVES:

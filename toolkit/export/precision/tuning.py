@@ -26,7 +26,7 @@ Ladder = tuple[Precision, ...]
 
 # The shares of the budget that a mix may use on the tuning images: at first, and then if it fails.
 # The RMS varies least from image to image.
-MARGINS = ((0.87, 0.75), (0.7, 0.55), (0.5, 0.35))
+MARGINS = ((0.85, 0.85), (0.8, 0.65), (0.5, 0.4))
 # Other runtimes and processors round a little differently.
 VERIFIED_SHARE = 0.9
 # A mix must be this much faster than a simpler one to replace it.

@@ -27,11 +27,12 @@ GROUP_PIXELS = 2048
 _serials = itertools.count()
 
 
-def in_groups(items: NDArray[np.int64], pixels_each: int, *, odd: bool = False) -> Layout:
-    """Split (n, ...) into (groups, size, ...), filled up with zeros in front."""
-    # An even number, so that even a small image keeps two cores busy.
-    groups = 2 * math.ceil(len(items) * pixels_each / GROUP_PIXELS / 2)
-    size = math.ceil(len(items) / groups) | odd
+def in_groups(items: NDArray[np.int64], pixels_each: float) -> Layout:
+    """Split (n, ...) into (groups, size, ...), filled up with as few zeros in front as may be."""
+    # An even number keeps two cores busy. With an odd size, rows do not compete for a cache set.
+    fewest = 2 * math.ceil(len(items) * pixels_each / GROUP_PIXELS / 2)
+    splits = [(n, math.ceil(len(items) / n) | 1) for n in range(fewest, fewest * 5 // 4 + 3, 2)]
+    groups, size = min(splits, key=math.prod)
     filler = np.zeros((groups * size - len(items), *items.shape[1:]), items.dtype)
     return np.concatenate([filler, items]).reshape(groups, size, *items.shape[1:])
 

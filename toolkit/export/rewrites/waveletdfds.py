@@ -17,7 +17,7 @@ from toolkit.networks.waveletdfds import STAGES, WINDOW, ResidualBlock, Stage, W
 from toolkit.spec import GROUPS, HALVES
 
 # On a CPU the ends are merged into their neighbours.
-WORK_LEFT = {"head": 0, "tail": 0, f"stages.{STAGES - 1}.fuse": 0.25}
+WORK_LEFT = {"head": 0, "stages.0.convs.0.conv1": 0, "tail": 0, f"stages.{STAGES - 1}.fuse": 0.25}
 FORMS = {Narrowing: "collapsed ends", WinogradConv: "Winograd convolutions"}
 
 
@@ -138,7 +138,7 @@ class _Residual(nn.Module):
         super().__init__()
         self.conv1 = (
             Widening(head, block.conv1, raster(source.shape))
-            if head and arithmetic_of(block.conv1).precision == "fp32"
+            if head
             else _conv(block.conv1, [source], relu=True)
         )
         self.conv2 = _conv(block.conv2, [self.conv1.layout], skip=source)

@@ -24,6 +24,8 @@ from toolkit.spec import HALVES
 
 # Padded heads double the queries, keys and values. Beyond this, half of them are held at a time.
 HALVED_WINDOWS = 512
+# Its scores make a token take this much more of the cache than a pixel of a convolution.
+BULK = 1.5
 
 
 class WindowedBlock(nn.Module):
@@ -54,7 +56,7 @@ class WindowedBlock(nn.Module):
         self.masked = int(np.count_nonzero(kinds))
 
         def arrange(per_window: Layout) -> Layout:
-            return in_groups(per_window[order], side**2) if for_cpu else per_window[order]
+            return in_groups(per_window[order], BULK * side**2) if for_cpu else per_window[order]
 
         def windows(layout: Layout) -> Layout:
             rolled = np.roll(layout, (-block.shift, -block.shift), (1, 2))

@@ -67,8 +67,7 @@ class WinogradConv(nn.Module):
         def tiles(layout: Layout, margin: int = 0) -> Layout:
             """Return (groups, rows in a tile and its margin, tiles in a group)."""
             cut = patches(layout, TILE, margin)
-            # With a power of two, the rows of each product would compete for one cache set.
-            return in_groups(cut.reshape(-1, cut.shape[3]), TILE**2, odd=True).transpose(0, 2, 1)
+            return in_groups(cut.reshape(-1, cut.shape[3]), TILE**2).transpose(0, 2, 1)
 
         index = np.stack([tiles(layout, margin=1) for layout in sources], -1)
         self.register_buffer("index", as_index(index))
