@@ -11,7 +11,7 @@ from toolkit.spec import Budget, Precision, Spec
 Choice = Literal["fp32", "fp16", "bf16", "int8", "auto"]
 
 FP32_TOLERANCE_HU = 0.05
-DEFAULT_HU = Budget(rms=1, max=10, bias=0.25)
+DEFAULT_HU = Budget(rms=1.0, max=10.0, bias=0.25)
 # For a model without a unit, 1 HU stands for this share of its range, [0, 1].
 SHARE_PER_HU = 0.001
 
