@@ -1,6 +1,7 @@
 """The precision that a user asks for, and the error that goes with it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, cast, get_args
 
@@ -75,6 +76,17 @@ class Request:
                 f"{name} was verified to {spec.amount(limits(spec).rms)} RMS, not to "
                 f"{self.max_error:g}.\n{step}"
             )
+
+
+def reduced_requests(
+    precision: str | Sequence[str] | None, max_error: float | Sequence[float] | None
+) -> list[Request]:
+    """Each precision but fp32 at each budget. A budget with no such precision is refused."""
+    precisions = [precision] if isinstance(precision, str) else precision or []
+    budgets: list[float | None] = [*max_error] if isinstance(max_error, Sequence) else [max_error]
+    reduced: list[str | None] = [each for each in precisions if each != "fp32"]
+    asked = (Request(p, budget) for p in reduced or [None] for budget in budgets or [None])
+    return [request for request in dict.fromkeys(asked) if request.reduces]
 
 
 def limits(spec: Spec) -> Budget:

@@ -20,7 +20,7 @@ from toolkit.files import PathLike, refuse_existing, staged
 from toolkit.models import Model, Range, resolve
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import nvidia
-from toolkit.spec import USUAL_SIDE, Engine, Size, Spec, as_size
+from toolkit.spec import Engine, Size, Spec, as_size
 
 # 64 slices of 512x512.
 MAX_BATCH_PIXELS = 2**24
@@ -102,7 +102,7 @@ def _narrow(source: Model, res: int | Size | None, batch: int | None, *, for_eng
             f"{source.name} was built for batches of {spec.batch}, not {batch}.\n"
             f"Export it again from its checkpoint with --batch {batch}."
         )
-    height, width = size or (USUAL_SIDE, USUAL_SIDE)
+    height, width = size or spec.usual_shape[2:]
     most = MAX_BATCH_PIXELS // max(height * width, 64 * 64)
     if batch is not None and not 1 <= batch <= most:
         raise ToolkitError(f"A batch of {batch} is out of range.\nUse 1 to {most} at this size.")

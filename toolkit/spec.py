@@ -43,7 +43,7 @@ class Deviation(Struct, frozen=True):
 
 
 class Budget(Struct, frozen=True):
-    """The largest deviation allowed on any one image."""
+    """The largest deviation allowed on any one input, which may be a batch."""
 
     rms: float
     max: float

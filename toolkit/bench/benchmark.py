@@ -15,15 +15,13 @@ from toolkit.bench.counting import Counts, count
 from toolkit.bench.published import published_for
 from toolkit.bench.results import Benchmark, ModelResult
 from toolkit.bench.worker import Job
-from toolkit.budget import Request
+from toolkit.budget import Request, reduced_requests
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike, staged
 from toolkit.models import Model, Range, as_list, resolve
 from toolkit.networks.contract import Contract
 from toolkit.progress import Progress, silent
 from toolkit.spec import Size, as_size
-
-DEFAULT_SIZE = (512, 512)
 
 
 def benchmark(
@@ -45,11 +43,7 @@ def benchmark(
     `res` defaults to an artifact's own size, or 512. `json` names a new file for the result.
     Each `precision` adds a case at each `max_error`. Errors are measured on `data`, if given.
     """
-    precisions = [precision] if isinstance(precision, str) else list(precision)
-    budgets: list[float | None] = [*max_error] if isinstance(max_error, Sequence) else [max_error]
-    reduced: list[str | None] = [each for each in precisions if each != "fp32"]
-    asked = (Request(p, budget) for p in reduced or [None] for budget in budgets or [None])
-    requests = [request for request in dict.fromkeys(asked) if request.reduces]
+    requests = reduced_requests(precision, max_error)
     if min(runs, processes) < 1:
         raise ToolkitError("Nothing would be timed.\nSet runs and processes to at least 1.")
     with ExitStack() as stack:
@@ -57,7 +51,7 @@ def benchmark(
         jobs = []
         for name in as_list(models):
             model = resolve(name, weights, range, allow_untrained=True)
-            size = as_size(res) or model.spec.size or DEFAULT_SIZE
+            size = as_size(res) or model.spec.usual_shape[2:]
             model.spec.check_size(*size, model.name)
             for request in requests if model.kind != "module" else ():
                 request.check_exported(model.spec, model.name)

@@ -44,10 +44,7 @@ def command(
 ) -> None:
     """Measure time, memory and error on each runtime, ours beside plain."""
     size = options.parse_res(res)
-    for each in precision or ():
-        options.check_request(each, None)
-    for budget in max_error or ():
-        options.check_request(next((p for p in precision or () if p != "fp32"), None), budget)
+    options.check_request(precision, max_error)
     with progress_bar() as progress:
         result = toolkit.benchmark(
             models or toolkit.DEFAULT_MODEL,

@@ -43,12 +43,12 @@ MaxError = Annotated[float | None, typer.Option(metavar="HU", help=MAX_ERROR_HEL
 PairData = Annotated[Path, typer.Option(help="An .npz file of pairs, or a folder of them.")]
 
 
-def check_request(precision: str | None, max_error: float | None) -> None:
+def check_request(precision: str | list[str] | None, max_error: float | list[float] | None) -> None:
     """Report a budget that makes no sense as wrong usage."""
-    from toolkit.budget import Request
+    from toolkit.budget import reduced_requests
 
     try:
-        Request(precision, max_error)
+        reduced_requests(precision, max_error)
     except ToolkitError as error:
         raise typer.BadParameter(str(error).replace("\n", " ")) from error
 

@@ -14,9 +14,11 @@ MOST_PIXELS = 2**22
 
 def lane_count(batches: int, pixels_each: int) -> int:
     """One batch per core for a long series, and all cores on each batch for a short one."""
+    most = min(batches // FEWEST_BATCHES, MOST_PIXELS // pixels_each)
+    if most <= 1:  # Every call on one slice comes here, and counting the cores reads files.
+        return 1
     threads = thread_count()
-    most = max(1, min(batches // FEWEST_BATCHES, MOST_PIXELS // pixels_each, threads))
-    return next(lanes for lanes in range(most, 0, -1) if threads % lanes == 0)
+    return next(lanes for lanes in range(min(most, threads), 0, -1) if threads % lanes == 0)
 
 
 def run_side_by_side(lanes: Sequence[Runtime], batches: Sequence[Batch]) -> list[Batch]:
