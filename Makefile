@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt -e
 SAMPLE := from pydicom.data import get_testdata_file as path; \
 	print(path('CT_small.dcm', download=False))
 
-.PHONY: demo test
+.PHONY: demo test gpu
 
 demo: .venv/.demo
 	rm -f demo/ct-dfds.onnx demo/denoised.dcm demo/before-after.png
@@ -18,7 +18,22 @@ test: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# Installs nothing: it uses .venv if there is one, and otherwise PYTHON with what that has.
+# The tests get 150 s and the benchmark 300 s, and neither's failure stops the other.
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+GPU_TESTS := tests/test_kernels.py tests/test_gpu.py
+GPU_RESULTS ?= benchmarks/ct-dfds-512-gpu.json
+
+gpu:
+	$(GPU_PYTHON) -m toolkit doctor
+	@draft=$$(mktemp -d)/results.json; status=0; \
+	timeout --signal=INT --kill-after=5 150 $(GPU_PYTHON) -m pytest $(GPU_TESTS) || status=1; \
+	$(GPU_PYTHON) -m toolkit bench --res 512 --device cuda --precision fp16 --runs 200 \
+		--time-limit 300 --json "$$draft" || status=1; \
+	if [ -f "$$draft" ]; then mv "$$draft" "$(GPU_RESULTS)"; echo "Wrote $(GPU_RESULTS)"; fi; \
+	rmdir "$${draft%/*}"; exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

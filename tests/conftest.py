@@ -2,15 +2,20 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 import toolkit  # This turns telemetry off before a test imports a runtime.
 from helpers import save_checkpoint, tiny_network
+
+# Triton reads this when it is first imported.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOOLKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
         yield
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from pydicom import Dataset, FileMetaDataset, uid
 
+from toolkit import runtimes
 from toolkit.models import resolve
 from toolkit.networks import checkpoint
 from toolkit.networks.contract import Contract, describe
 from toolkit.networks.waveletdfds import WaveletDFDSNet
-from toolkit.runtimes import openvino
 from toolkit.runtimes.torch import Eager
 
 TINY = {"nc": 1, "nt": 2, "width": 8, "heads": 2}
@@ -41,7 +41,7 @@ def save_checkpoint(path, network, **arguments):
 
 def needs(*precisions):
     """Skip a test on a CPU that lacks this arithmetic."""
-    missing = set(precisions) - openvino.precisions("cpu")
+    missing = set(precisions) - runtimes.backend("openvino").precisions("cpu")
     return pytest.mark.skipif(bool(missing), reason=f"this CPU has no {missing}")
 
 

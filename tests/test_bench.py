@@ -41,6 +41,13 @@ def test_an_exported_file_is_timed_at_its_own_size_with_no_baseline(tiny_fixed):
     }
 
 
+def test_cases_are_stopped_at_the_time_limit_and_the_file_is_still_written(tiny_fixed, tmp_path):
+    toolkit.benchmark(tiny_fixed, device="cpu", time_limit=0.01, json=tmp_path / "r.json")
+    cases = json.loads((tmp_path / "r.json").read_text())["models"][0]["cases"]
+    assert {(case["device"], case["status"]) for case in cases} == {("cpu", "failed")}
+    assert all("--time-limit" in case["reason"] for case in cases)
+
+
 def test_the_papers_figures_stand_only_beside_the_papers_network_and_size(tiny):
     assert published_for(resolve("ct-dfds").spec, (512, 512)).latency_ms == 156.4
     assert published_for(resolve("waveletdfds", allow_untrained=True).spec, (512, 512))

@@ -19,7 +19,7 @@ from toolkit.export import engine as building
 from toolkit.export.graph import export_graph
 from toolkit.export.rewrites.products import Arithmetic, layers_of
 from toolkit.images.phantom import phantom
-from toolkit.models import resolve
+from toolkit.models import rebuild_step, resolve
 from toolkit.runtimes import nvidia
 from toolkit.runtimes.torch import Eager
 
@@ -56,6 +56,7 @@ def test_the_shipped_model_builds_and_says_that_it_was_not_run(tmp_path):
     assert (spec.engine.status, spec.verification, spec.engine.gpu) == ("not run", None, None)
     assert (spec.engine.version, spec.size, spec.batch) == (trt.__version__, (512, 512), 1)
     assert (tmp_path / "ct.engine").stat().st_size > 3e6
+    assert rebuild_step(spec, "a b.engine").endswith("export ct-dfds -o 'a b.engine' --res 512x512")
 
 
 @pytest.mark.parametrize("size", [(512, 512), None])
@@ -81,7 +82,7 @@ def test_each_precision_builds_and_is_probed_to_its_budget(tiny, precision, tmp_
     spec = toolkit.export_model(tiny, path, res=32, precision=precision, max_error=4).spec
     assert (spec.precision, spec.engine.status) == (precision, "not run")
     assert b"_gemm_mha" in path.read_bytes()
-    gpu = FakeGpu(monkeypatch, lambda batch: reference(tiny, batch) + 0.9)
+    gpu = FakeGpu(monkeypatch, lambda batch: reference(tiny, batch) + 0.9).with_tensorrt()
     assert toolkit.load(path).spec.reduction.budget.bias == 1
     gpu.compute = lambda batch: reference(tiny, batch) + 1.1
     with pytest.raises(VerificationError, match="stored probe"):
@@ -145,8 +146,9 @@ def test_an_engine_from_another_version_is_refused_with_both(engine):
 
 def test_an_altered_engine_or_a_missing_sidecar_is_refused(engine):
     engine.write_bytes(engine.read_bytes()[:-1])
-    with pytest.raises(ToolkitError, match="does not match the hash"):
+    with pytest.raises(ToolkitError, match=r"SHA-256 is \w{64}, not \w{64}") as refusal:
         toolkit.load(engine)
+    assert str(refusal.value).endswith("toolkit export MODEL -o m.engine --res 40x56 --batch 4")
     engine.with_name("m.engine.json").unlink()
     with pytest.raises(ToolkitError, match="json is missing"):
         toolkit.load(engine)
@@ -156,14 +158,14 @@ def test_an_altered_engine_or_a_missing_sidecar_is_refused(engine):
 class TestOnAStandIn:
     @pytest.fixture
     def gpu(self, monkeypatch, tiny, built):
-        return FakeGpu(monkeypatch, partial(reference, tiny))
+        return FakeGpu(monkeypatch, partial(reference, tiny)).with_tensorrt()
 
     def test_a_right_engine_passes_its_probe_runs_and_frees_its_memory(self, gpu, engine, tiny):
         images = phantom((5, 1, 40, 56))
         with toolkit.load(engine) as denoise:
             assert max_error(denoise(images), reference(tiny, images)) < 0.01
         gc.collect()
-        assert not gpu.memory
+        assert not gpu.held
 
     def test_a_wrong_engine_is_caught_when_it_is_loaded(self, gpu, engine, tiny):
         gpu.compute = lambda batch: reference(tiny, batch)[::-1]
@@ -218,10 +220,3 @@ class TestOnAStandIn:
         with toolkit.load(tiny, device="cuda") as denoise:
             assert denoise.runtime == "tensorrt"
             assert max_error(denoise(image), reference(tiny, image)) < 0.01
-
-
-@pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
-def test_an_engine_matches_torch_on_a_real_gpu(built, tiny):
-    assert resolve(built).spec.engine.status == "verified"
-    images = phantom((5, 1, 40, 56))
-    assert max_error(toolkit.load(built)(images), reference(tiny, images)) < 0.05

@@ -1,6 +1,7 @@
 """How a Spec is stored with a checkpoint, an ONNX file or an engine. None of this needs torch."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -27,7 +28,7 @@ def checkpoint_spec(path: Path) -> Spec | None:
 
 def pack_onnx(model: onnx.ModelProto, spec: Spec) -> tuple[bytes, Spec]:
     """Serialise `model` with `spec`, which gains the graph's hash."""
-    spec = replace(spec, graph_sha256=_graph_sha256(model))
+    spec = replace(spec, graph_sha256=graph_sha256(model))
     model.producer_name, model.producer_version = "denoise-toolkit", __version__
     onnx.helper.set_model_props(model, {METADATA_KEY: spec.to_json()})
     return model.SerializeToString(), spec
@@ -44,7 +45,7 @@ def onnx_spec(content: bytes, origin: object) -> Spec:
     if text is None:
         raise ToolkitError(f"{origin} holds no toolkit Spec, so its units are unknown.\n{again}")
     spec = Spec.from_json(text, origin)
-    if spec.graph_sha256 != _graph_sha256(model):
+    if spec.graph_sha256 != graph_sha256(model):
         raise ToolkitError(f"{origin} has been changed or damaged since it was verified.\n{again}")
     return spec
 
@@ -53,16 +54,24 @@ def sidecar(engine: Path) -> Path:
     return engine.with_name(engine.name + ".json")
 
 
-def engine_spec(plan: bytes, path: Path) -> Spec:
-    """Return the Spec beside an engine, if it describes this very plan."""
+def engine_spec(plan: bytes, path: Path, rebuild: Callable[[Spec, str], str]) -> Spec:
+    """Return the Spec beside an engine, if it describes this very plan.
+
+    `rebuild` tells the user how to make a Spec's engine again.
+    """
     step = "Copy the engine and its .json file together, or build it again."
     if not sidecar(path).is_file():
         raise ToolkitError(f"{sidecar(path)} is missing.\n{step}")
     spec = Spec.from_json(sidecar(path).read_bytes(), sidecar(path))
-    if spec.engine is None or spec.engine.plan_sha256 != hashlib.sha256(plan).hexdigest():
-        raise ToolkitError(f"{path} does not match the hash in {sidecar(path).name}.\n{step}")
+    if spec.engine is None:
+        raise ToolkitError(f"{sidecar(path)} describes no engine.\n{step}")
+    if (found := hashlib.sha256(plan).hexdigest()) != spec.engine.plan_sha256:
+        raise ToolkitError(
+            f"{path} does not match the hash in {sidecar(path).name}: its SHA-256 is {found}, not "
+            f"{spec.engine.plan_sha256}.\nCopy the two files together. {rebuild(spec, path.name)}"
+        )
     return spec
 
 
-def _graph_sha256(model: onnx.ModelProto) -> str:
+def graph_sha256(model: onnx.ModelProto) -> str:
     return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()

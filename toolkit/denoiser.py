@@ -2,9 +2,12 @@
 
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from itertools import chain, islice
-from typing import Self
+from typing import Any, Self, overload
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,14 +19,20 @@ from toolkit.errors import ToolkitError
 from toolkit.export import admission, specialise
 from toolkit.export.target import Target
 from toolkit.files import PathLike
-from toolkit.models import Model, Range, resolve
+from toolkit.gpu import arrays
+from toolkit.gpu.driver import Cuda
+from toolkit.gpu.pipeline import IN_FLIGHT, Pipeline
+from toolkit.models import Model, Range, rebuild_step, resolve
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch, Runtime, tensorrt
-from toolkit.runtimes.lanes import lane_count, run_side_by_side
+from toolkit.runtimes.lanes import lane_count, submit_side_by_side
 from toolkit.spec import Shape, Spec
 
 # Each holds its own buffers.
 LOADED_SHAPES = 3
+
+_Round = tuple[list[int], Callable[[], list[Batch]]]
+"""The numbers of some images, and what waits for their batches."""
 
 
 def load(
@@ -64,22 +73,41 @@ class Denoiser:
         self.name, self.spec = model.name, model.spec
         engine = model.spec.engine
         if engine is not None and device != "cpu":
-            tensorrt.check_engine(engine, model.name)
+            tensorrt.check_engine(engine, model.name, partial(rebuild_step, model.spec, model.name))
         self.runtime, self.device = runtimes.choose(model.kind, runtime, device)
         admission.check_request(model, request, self.runtime, self.device)
         admission.check_weights(model)
         self._model: Model | None = model
         self._progress = progress
-        self._loaded: dict[tuple[Shape, int] | None, tuple[list[Runtime], Spec]] = {}
-        self._lock = threading.Lock()
+        self._loaded: dict[tuple[Shape, int], tuple[list[Runtime], Spec]] = {}
+        self._enqueued_on: Pipeline | None = None
+        # Later sizes go to this GPU too, whichever thread asks for them.
+        self._on_device = Cuda().current if self.device == "cuda" else nullcontext
+        self._lock = threading.RLock()
         admission.check_probe(model, self, self.runtime, self.device)
 
-    def __call__(self, pixels: ArrayLike) -> Batch:
-        """Denoise (H, W), (slices, H, W) or (slices, channels, H, W); return float32 alike."""
+    @overload
+    def __call__(self, pixels: ArrayLike) -> Batch: ...
+    @overload
+    def __call__(self, pixels: Any) -> Any: ...
+
+    def __call__(self, pixels: Any) -> Any:
+        """Denoise (H, W), (slices, H, W) or (slices, channels, H, W); return float32 alike.
+
+        An array on the GPU stays there, and gives one of the same library.
+        """
+        if arrays.is_on_gpu(pixels):
+            with self._lock:
+                out = self.enqueue(pixels)
+                self.wait()
+            return out
         array = np.asarray(pixels)
         images = self._as_nchw(array)
+        outputs = self.stream(images, len(images), *images.shape[2:])
+        if len(images) == 1:
+            return next(outputs).reshape(array.shape)
         result = np.empty(images.shape, np.float32)
-        for i, output in enumerate(self.stream(images, len(images), *images.shape[2:])):
+        for i, output in enumerate(outputs):
             result[i] = output
         return result.reshape(array.shape)
 
@@ -87,18 +115,18 @@ class Denoiser:
         self, images: Iterable[ArrayLike], count: int, height: int, width: int
     ) -> Iterator[Batch]:
         """Denoise about `count` images as they come; yield each as (channels, H, W), in order."""
-        shape = (self.spec.batch or 1, self.spec.channels, height, width)
-        step, lanes = shape[0], self._lanes(shape, count)
-        numbered = enumerate(images)
-        while taken := [self._checked(*each, shape) for each in islice(numbered, step * lanes)]:
-            # A fixed batch is filled up with copies of the last slice.
-            filled = [image for _, image in taken] + [taken[-1][1]] * (-len(taken) % step)
-            batches = [
-                np.array(filled[i : i + step], order="C") for i in range(0, len(filled), step)
-            ]
+        shape = self._batch_shape(height, width)
+        lanes = self._lanes(shape, count)
+        rounds = self._rounds(images, shape, lanes)
+        started = deque(islice(rounds, IN_FLIGHT - 1 if self.device == "cuda" else 0))
+        while True:
+            started.extend(islice(rounds, 1))
+            if not started:
+                return
+            numbers, collect = started.popleft()
             with self._lock:
-                outputs = run_side_by_side(self._start(shape, lanes)[0], batches)
-            for (number, _), output in zip(taken, chain(*outputs), strict=False):
+                outputs = collect()
+            for number, output in zip(numbers, chain(*outputs), strict=False):
                 if not np.isfinite(output).all():
                     raise ToolkitError(
                         f"{self.name} gave NaN or infinite values for slice {number}.\n"
@@ -106,17 +134,55 @@ class Denoiser:
                     )
                 yield output
 
+    def enqueue(self, pixels: Any, out: Any = None, *, stream: Any = None) -> Any:
+        """Queue a float32 device array, and return `out` or a new array without waiting for it.
+
+        The work takes its place on `stream`, and on the arrays' own. `wait` reports NaN.
+        """
+        source = arrays.view(pixels)
+        if self.device != "cuda":
+            raise ToolkitError(
+                "The array is on a GPU, but the model is on the CPU.\n"
+                'Load it with device="cuda", or copy the array to the host.'
+            )
+        shape = self._batch_shape(*self._nchw(source.shape)[2:])
+        out = arrays.empty_like(pixels) if out is None else out
+        target = arrays.view(out)
+        arrays.check_pair(source, target)
+        given = () if stream is None else (arrays.stream_handle(stream),)
+        with self._lock:
+            (pipeline,), _ = self._start(shape, 1)
+            assert isinstance(pipeline, Pipeline)
+            if pipeline is not self._enqueued_on:
+                self.wait()
+            if source.size:
+                self._enqueued_on = pipeline
+                pipeline.enqueue(source, target, {source.stream, target.stream, *given})
+        return out
+
+    def wait(self) -> None:
+        """Wait for all that was enqueued. Raise if any of it holds NaN or infinite values."""
+        with self._lock:
+            pipeline, self._enqueued_on = self._enqueued_on, None
+            if pipeline is not None and not pipeline.wait():
+                raise ToolkitError(
+                    f"A result of {self.name} on the GPU holds NaN or infinite values.\n"
+                    "Replace any in the input, for example with -2000. If it has none, do not use "
+                    "this model on such images."
+                )
+
     def prepare(self, height: int, width: int, count: int = 1) -> Spec:
         """Get ready for `count` images of this size, and describe what will run on them."""
-        shape = (self.spec.batch or 1, self.spec.channels, height, width)
+        shape = self._batch_shape(height, width)
         with self._lock:
             return self._start(shape, self._lanes(shape, count))[1]
 
     def close(self) -> None:
-        """Free the runtime's memory."""
+        """Free the runtime's memory, after a last `wait`."""
         with self._lock:
             self._model = None
             self._loaded.clear()
+            self.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -124,26 +190,47 @@ class Denoiser:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _batch_shape(self, height: int, width: int) -> Shape:
+        return self.spec.batch or 1, self.spec.channels, height, width
+
     def _as_nchw(self, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind not in "iuf":
             raise ToolkitError(f"The pixels are {array.dtype}.\nGive real numbers.")
+        return array.reshape(self._nchw(array.shape))
+
+    def _nchw(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         channels = self.spec.channels
-        if array.ndim in (2, 3) and channels == 1:
-            array = array[None, None] if array.ndim == 2 else array[:, None]
-        if array.ndim != 4 or array.shape[1] != channels:
+        if len(shape) in (2, 3) and channels == 1:
+            shape = (math.prod(shape[:-2]), 1, *shape[-2:])
+        if len(shape) != 4 or shape[1] != channels:
             grey = "(H, W), (slices, H, W) or " if channels == 1 else ""
             raise ToolkitError(
-                f"{self.name} cannot take the shape {array.shape}.\n"
+                f"{self.name} cannot take the shape {shape}.\n"
                 f"Give {grey}(slices, {channels}, H, W)."
             )
-        self.spec.check_size(array.shape[2], array.shape[3], self.name)
-        return array
+        self.spec.check_size(shape[2], shape[3], self.name)
+        return shape
 
-    def _checked(self, number: int, image: ArrayLike, shape: Shape) -> tuple[int, Batch]:
-        pixels = self._as_nchw(np.asarray(image)[None])[0].astype(np.float32)
-        if pixels.shape != shape[1:]:
+    def _rounds(self, images: Iterable[ArrayLike], shape: Shape, lanes: int) -> Iterator[_Round]:
+        """Start one batch on each lane at a time."""
+        step, numbered = shape[0], enumerate(images)
+        # The caller may fill one buffer again and again, so an image that has to wait is copied.
+        check = partial(self._checked, shape=shape, copy=step * lanes > 1)
+        while taken := {n: check(n, image) for n, image in islice(numbered, step * lanes)}:
+            filled = list(taken.values())
+            # A fixed batch is filled up with copies of the last slice.
+            filled += filled[-1:] * (-len(filled) % step)
+            if step > 1:
+                filled = [np.concatenate(filled[i : i + step]) for i in range(0, len(filled), step)]
+            with self._lock:
+                collect = submit_side_by_side(self._start(shape, lanes)[0], filled)
+            yield list(taken), collect
+
+    def _checked(self, number: int, image: ArrayLike, *, shape: Shape, copy: bool) -> Batch:
+        pixels = self._as_nchw(np.asarray(image)[None]).astype(np.float32, order="C", copy=copy)
+        if pixels.shape[1:] != shape[1:]:
             raise ToolkitError(
-                f"Slice {number} has the shape {pixels.shape}, not {shape[1:]}.\n"
+                f"Slice {number} has the shape {pixels.shape[1:]}, not {shape[1:]}.\n"
                 "Stream each size by itself."
             )
         if not np.isfinite(pixels).all():
@@ -151,7 +238,7 @@ class Denoiser:
                 f"Slice {number} of the input holds NaN or infinite values.\n"
                 f"Replace them, for example with -2000, which counts as padding."
             )
-        return number, pixels
+        return pixels
 
     def _lanes(self, shape: Shape, count: int) -> int:
         self.spec.check_size(shape[2], shape[3], self.name)
@@ -162,15 +249,16 @@ class Denoiser:
     def _start(self, shape: Shape, lanes: int) -> tuple[list[Runtime], Spec]:
         if self._model is None:
             raise ToolkitError("This denoiser is closed.\nCall toolkit.load again.")
-        key = None if self._model.kind == "engine" else (shape, lanes)
+        key = shape, lanes
         started = self._loaded.pop(key, None)
         if started is None:
             if len(self._loaded) == LOADED_SHAPES:
                 del self._loaded[next(iter(self._loaded))]
             target = Target.at(shape, self.runtime, self.device)
-            started = specialise.start(
-                self._model, shape, lanes, target, self._request, self._progress
-            )
+            with self._on_device():
+                started = specialise.start(
+                    self._model, shape, lanes, target, self._request, self._progress
+                )
         self._loaded[key] = started
         chosen = started[1]
         self.spec = replace(self.spec, precision=chosen.precision, reduction=chosen.reduction)

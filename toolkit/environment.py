@@ -4,9 +4,10 @@ import platform
 from dataclasses import dataclass
 from importlib import metadata
 
-from toolkit import __version__, cache, runtimes
-from toolkit.errors import ToolkitError
+from toolkit import __version__, cache, kernels, runtimes
+from toolkit.errors import ToolkitError, first_line
 from toolkit.export.engine import target_gpu
+from toolkit.gpu import driver
 from toolkit.runtimes import nvidia, schedule
 
 PACKAGES = (
@@ -17,6 +18,8 @@ PACKAGES = (
     "openvino",
     "onnxruntime",
     "onnxruntime-gpu",
+    "triton",
+    "cuda-bindings",
     "pydicom",
     "pylibjpeg-libjpeg",
 )
@@ -60,7 +63,7 @@ def describe() -> Environment:
 
 
 def doctor() -> Environment:
-    """Check each runtime on each device, the engine builder, the JPEG decoder and the cache."""
+    """Check each runtime on each device, engine building, kernels, JPEG and the cache."""
     found = describe()
     try:
         gpu, trt = target_gpu(), nvidia.library()
@@ -70,6 +73,12 @@ def doctor() -> Environment:
         )
     except ToolkitError as error:
         found.checks.append(Check("engine building", False, str(error)))
+    try:
+        reason = kernels.obstacle(driver.gpu().capability)
+    except ToolkitError as error:
+        reason = first_line(error)
+    detail = reason or f"Triton {kernels.triton_version()}"
+    found.checks.append(Check("fused kernels", reason is None, detail))
     if {"onnxruntime", "onnxruntime-gpu"} <= found.packages.keys():
         advice = (
             "onnxruntime and onnxruntime-gpu overwrite each other.\nUninstall both, then add one."

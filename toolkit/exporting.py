@@ -13,7 +13,7 @@ from toolkit.budget import Request
 from toolkit.errors import ToolkitError, UnavailableError, first_line
 from toolkit.export import engine
 from toolkit.export.cases import Slices, read_slices
-from toolkit.export.programs import make_graph
+from toolkit.export.programs import make_program
 from toolkit.export.runners import reference_of
 from toolkit.export.target import Target
 from toolkit.files import PathLike, refuse_existing, staged
@@ -77,19 +77,20 @@ def export_model(
             sidecar = stack.enter_context(staged(artifacts.sidecar(path)))
             engine.target_gpu()  # Without TensorRT, fail before the slow work.
         slices = read_slices(data, spec, calibrating=request.reduces and source.kind == "module")
-        written = source
-        if source.kind == "module":
-            target = _target(request, spec, device, for_engine=for_engine)
-            progress("Tracing", 0, None)
-            graph, spec = make_graph(source, spec, target, request, slices, progress)
-            written = _to_onnx(source, graph, spec, path.name, slices, progress)
-            spec = written.spec
+        target = _target(source, request, spec, device, for_engine=for_engine)
+        progress("Tracing" if target.product == "onnx" else "Building the engine", 0, None)
+        content, spec = make_program(source, spec, target, request, slices, progress)
+        if target.product == "onnx":
+            content, spec = _verified_onnx(source, content, spec, path.name, slices, progress)
+            if for_engine:
+                progress("Building the engine", 0, None)
+                content = engine.build_plan(content, spec)
         if for_engine:
-            written = _to_engine(source, written.content, spec, path.name, slices, progress)
-            sidecar.write_text(written.spec.to_json(), "utf-8")
-        draft.write_bytes(written.content)
+            spec = _describe_engine(source, content, spec, path.name, slices, progress)
+            sidecar.write_text(spec.to_json(), "utf-8")
+        draft.write_bytes(content)
         refuse_existing(path)
-    return Exported(path, written.spec)
+    return Exported(path, spec)
 
 
 def _narrow(source: Model, res: int | Size | None, batch: int | None, *, for_engine: bool) -> Spec:
@@ -118,21 +119,30 @@ def _narrow(source: Model, res: int | Size | None, batch: int | None, *, for_eng
     return narrowed
 
 
-def _target(request: Request, spec: Spec, device: str | None, *, for_engine: bool) -> Target:
-    """`auto` is timed where the file will run, which is this CPU unless a GPU is named."""
+def _target(
+    source: Model, request: Request, spec: Spec, device: str | None, *, for_engine: bool
+) -> Target:
+    """`auto` is timed where the file will run, which is this CPU unless a GPU is named.
+
+    An engine that cannot run here is built from a graph that has been verified on the CPU.
+    """
+    if for_engine and (source.kind == "onnx" or engine.target_gpu() is not None):
+        if source.kind == "module":
+            request.check_runs("tensorrt", "cuda")
+        return Target("tensorrt", "cuda", for_cpu=False)
     auto = request.precision == "auto"
     if for_engine or device == "cuda":
         if not auto:
             return Target(None, "cuda", for_cpu=False)
         try:
-            runtime, _ = runtimes.choose("module", "tensorrt" if for_engine else None, "cuda")
+            runtime, _ = runtimes.choose("onnx", "tensorrt" if for_engine else None, "cuda")
         except UnavailableError as error:
             raise UnavailableError(
                 f"--precision auto times its candidates on the GPU. {first_line(error)}.\n"
                 "Export on the machine that will run it, or use --precision fp16."
             ) from error
         request.check_runs(runtime, "cuda")
-        return Target(runtime, "cuda", for_cpu=False)
+        return Target(runtime, "cuda", for_cpu=False, as_graph=True)
     if device is None and not auto:
         return Target(None, None, for_cpu=False)
     runtime, _ = runtimes.choose("module", None, "cpu")
@@ -142,28 +152,26 @@ def _target(request: Request, spec: Spec, device: str | None, *, for_engine: boo
     return Target(runtime, "cpu", for_cpu=spec.size is not None)
 
 
-def _to_onnx(
+def _verified_onnx(
     source: Model, graph: bytes, spec: Spec, name: str, slices: Slices, progress: Progress
-) -> Model:
+) -> tuple[bytes, Spec]:
     if spec.reduction is not None and spec.precision != "fp32":
         probe = parity.make_probe(reference_of(source)[0], spec)
         spec = replace(spec, reduction=replace(spec.reduction, probe=probe))
     proto = onnx.load_from_string(graph)
     content, spec = artifacts.pack_onnx(proto, spec)
     passed = verification.check(Model(name, "onnx", spec, None, content), source, slices, progress)
-    content, spec = artifacts.pack_onnx(proto, replace(spec, verification=passed))
-    return Model(name, "onnx", spec, None, content)
+    return artifacts.pack_onnx(proto, replace(spec, verification=passed))
 
 
-def _to_engine(
-    source: Model, graph: bytes, spec: Spec, name: str, slices: Slices, progress: Progress
-) -> Model:
+def _describe_engine(
+    source: Model, plan: bytes, spec: Spec, name: str, slices: Slices, progress: Progress
+) -> Spec:
+    """The sidecar of `plan`, which is verified if there is a GPU."""
     if spec.reduction is None or (probe := spec.reduction.probe) is None:
         probe = parity.make_probe(reference_of(source)[0], spec)
     else:
         spec = replace(spec, reduction=replace(spec.reduction, probe=None))
-    progress("Building the engine", 0, None)
-    plan = engine.build_plan(graph, spec)
     gpu, trt = engine.target_gpu(), nvidia.library()
     record = Engine(
         library="tensorrt" if trt.__name__ == "tensorrt" else "tensorrt_rtx",
@@ -181,4 +189,4 @@ def _to_engine(
             Model(name, "engine", spec, None, plan), source, slices, progress
         )
         spec = replace(spec, engine=replace(record, status="verified"), verification=passed)
-    return Model(name, "engine", spec, None, plan)
+    return spec

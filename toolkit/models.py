@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import shlex
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -104,7 +105,21 @@ def resolve(
     if suffix == ".onnx":
         spec = artifacts.onnx_spec(content, path)
         return Model(name, "onnx", spec, spec.graph_sha256, content)
-    return Model(name, "engine", artifacts.engine_spec(content, path), None, content)
+    return Model(name, "engine", artifacts.engine_spec(content, path, rebuild_step), None, content)
+
+
+def rebuild_step(spec: Spec, name: str) -> str:
+    """How to make the engine `name` again. Only a shipped model can be named."""
+    same = (
+        model.name for model in list_models() if model.spec.weights_sha256 == spec.weights_sha256
+    )
+    words = ["toolkit", "export", next(same, "MODEL"), "-o", name]
+    words += ["--res", "x".join(map(str, spec.size))] if spec.size else []
+    words += ["--batch", str(spec.batch)] if spec.batch not in (None, 1) else []
+    if (reduction := spec.reduction) is not None:
+        precision = "auto" if reduction.trials else spec.precision
+        words += ["--precision", precision, "--max-error", f"{reduction.budget.rms:g}"]
+    return f"To rebuild it here, move it and its .json away, then run: {shlex.join(words)}"
 
 
 def _from_checkpoint(name: str, path: Path, spec: Spec) -> Model:

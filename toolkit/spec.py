@@ -14,6 +14,8 @@ FORMAT_VERSION = 2
 METADATA_KEY = "toolkit.spec"
 INPUT = "image"
 OUTPUT = "denoised"
+AXES = {0: "batch", 2: "height", 3: "width"}
+"""What a dynamic graph calls them."""
 MAX_SIDE = 2048
 USUAL_SIDE = 512
 PADDING_BELOW_HU = -1400
@@ -86,13 +88,16 @@ class Reduction(Struct, frozen=True, kw_only=True):
     """How a precision was chosen. Layers that `layers` does not name are in fp32.
 
     `held_back` says why a layer is not in the lowest precision. `data_slices` counts the user's
-    slices in the calibration.
+    slices in the calibration. `fused` names the parts that run on our kernels, and `unfused` says
+    why others that have one do not.
     """
 
     budget: Budget
     data_slices: int
     layers: dict[str, Precision]
     held_back: dict[str, str]
+    fused: tuple[str, ...] = ()
+    unfused: dict[str, str] = {}
     timed_on: str | None = None
     trials: tuple[Trial, ...] = ()
     probe: Probe | None = None
@@ -183,6 +188,13 @@ class Spec(Struct, frozen=True, kw_only=True):
             raise ToolkitError(
                 f"{name} takes values from 0 to 1, but these images are in HU.\n"
                 "Give --range LO HI: the HU that it was trained to see as 0 and 1."
+            )
+
+    def check_suits_gpu(self) -> None:
+        if GROUPS in self.rewrites or UNSIGNED in self.rewrites:
+            raise ToolkitError(
+                "This ONNX file was tuned for a CPU, and does not suit a GPU.\n"
+                "Use its checkpoint, or export the ONNX file with --device cuda."
             )
 
     def check_size(self, height: int, width: int, name: str) -> None:

@@ -1,21 +1,24 @@
 """Time, memory and error of a model on each runtime, ours beside plain."""
 
 import datetime
+import math
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 
-from toolkit import DEFAULT_MODEL, environment, networks
+from toolkit import DEFAULT_MODEL, environment, networks, runtimes
 from toolkit.bench.accuracy import Accuracy
-from toolkit.bench.cases import Runner, list_cases
+from toolkit.bench.cases import list_cases
 from toolkit.bench.counting import Counts, count
+from toolkit.bench.job import Job
 from toolkit.bench.published import published_for
-from toolkit.bench.results import Benchmark, ModelResult
-from toolkit.bench.worker import Job
-from toolkit.budget import Request, reduced_requests
+from toolkit.bench.results import Benchmark, Case, ModelResult
+from toolkit.bench.runner import Runner
+from toolkit.budget import reduced_requests
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike, staged
 from toolkit.models import Model, Range, as_list, resolve
@@ -30,6 +33,8 @@ def benchmark(
     res: int | Size | None = None,
     runs: int = 10,
     processes: int = 1,
+    device: str | None = None,
+    time_limit: float | None = None,
     precision: str | Sequence[str] = (),
     max_error: float | Sequence[float] | None = None,
     data: PathLike | None = None,
@@ -42,7 +47,11 @@ def benchmark(
 
     `res` defaults to an artifact's own size, or 512. `json` names a new file for the result.
     Each `precision` adds a case at each `max_error`. Errors are measured on `data`, if given.
+    `device` keeps only its cases, and must work. Cases are stopped to keep `time_limit` seconds.
     """
+    if time_limit is not None and not 0 < time_limit < math.inf:
+        raise ToolkitError(f"A time limit of {time_limit:g} s allows nothing.\nGive more than 0.")
+    deadline = None if time_limit is None else time.monotonic() + time_limit
     requests = reduced_requests(precision, max_error)
     if min(runs, processes) < 1:
         raise ToolkitError("Nothing would be timed.\nSet runs and processes to at least 1.")
@@ -55,6 +64,9 @@ def benchmark(
             model.spec.check_size(*size, model.name)
             for request in requests if model.kind != "module" else ():
                 request.check_exported(model.spec, model.name)
+            if device is not None:
+                runtimes.choose(model.kind, None, device)
+            cases = list_cases(model, requests, [device] if device else runtimes.DEVICES)
             template = Job(
                 model=str(name),
                 weights=None if weights is None else str(weights),
@@ -62,8 +74,9 @@ def benchmark(
                 spec=model.spec,
                 shape=(model.spec.batch or 1, model.spec.channels, *size),
                 runs=runs,
+                folder=stack.enter_context(tempfile.TemporaryDirectory()),
             )
-            jobs.append((model, template))
+            jobs.append((model, template, cases))
         result = Benchmark(
             date=datetime.date.today().isoformat(),
             runs=runs,
@@ -71,8 +84,8 @@ def benchmark(
             errors_on="phantom" if data is None else "data",
             environment=environment.describe(),
             models=[
-                _measure(model, template, requests, data, processes, progress)
-                for model, template in jobs
+                _measure(model, template, cases, data, processes, deadline, progress)
+                for model, template, cases in jobs
             ],
         )
         if draft is not None:
@@ -83,17 +96,16 @@ def benchmark(
 def _measure(
     model: Model,
     template: Job,
-    requests: list[Request],
+    cases: list[Case],
     data: PathLike | None,
     processes: int,
+    deadline: float | None,
     progress: Progress,
 ) -> ModelResult:
     size = template.shape[2:]
     progress(f"{model.name}: running the reference", 0, None)
     accuracy = Accuracy(model, template.shape, data)
-    with tempfile.TemporaryDirectory() as folder:
-        runner = Runner(model, template, accuracy, Path(folder), progress)
-        cases = runner.run(list_cases(model, requests), processes)
+    cases = Runner(model, template, accuracy, deadline, progress).run(cases, processes)
     published = published_for(model.spec, size)
     sha256 = model.spec.weights_sha256
     return ModelResult(

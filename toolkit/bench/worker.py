@@ -1,4 +1,4 @@
-"""Times one case in a process of its own: `python -m toolkit.bench.worker JOB.json`."""
+"""Works on one case in a process of its own: `python -m toolkit.bench.worker TASK JOB.json`."""
 
 import re
 import sys
@@ -8,49 +8,42 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from msgspec import Struct
 
-from toolkit import parity, runtimes
+from toolkit import runtimes
+from toolkit.bench import device
+from toolkit.bench.job import Job, Timing, prepare
 from toolkit.denoiser import Denoiser
 from toolkit.errors import ToolkitError
-from toolkit.models import Kind, Model, Range, resolve
-from toolkit.spec import Shape, Spec
+from toolkit.gpu.pipeline import Pipeline
+from toolkit.models import Kind, Model
+from toolkit.progress import silent
+from toolkit.runtimes import Runtime
 
 WARM_UP_RUNS = 2
+# An idle GPU runs at a fraction of its clock.
+GPU_WARM_UP_SECONDS = 0.3
 
 
-class Job(Struct, frozen=True, kw_only=True):
-    """`program` is the graph or plan to load. Without one, the model is resolved here."""
-
-    model: str
-    weights: str | None
-    range: Range | None
-    spec: Spec
-    shape: Shape
-    runs: int
-    program: str | None = None
-    runtime: str = "torch"
-    device: str = "cpu"
-    plain: bool = False
-    precision: str = "fp32"
-
-
-class Timing(Struct, frozen=True):
-    latencies_ms: list[float]
-    peak_mib: float | None
-
-
-def main(job_file: Path) -> None:
-    """Time the first batch of `input.npy`, beside the job, and run them all.
-
-    Write `timing.json` and `output.npy` there.
-    """
+def main(task: str, job_file: Path) -> None:
+    """Write what `task`, "prepare" or "time", gives to `result.json` beside the job."""
     job = msgspec.json.decode(job_file.read_bytes(), type=Job)
-    inputs = np.load(job_file.with_name("input.npy"), mmap_mode="r")
+    result = prepare(job, job.resolve(), silent) if task == "prepare" else _time(job)
+    job_file.with_name("result.json").write_bytes(msgspec.json.encode(result))
+
+
+def _time(job: Job) -> Timing:
+    """Time the first batch of the folder's `input.npy`, and run them all into `output.npy`."""
+    inputs = np.load(Path(job.folder, "input.npy"), mmap_mode="r")
     batch = np.array(inputs[0])
-    run = _start(job)
+    memory = device.Memory() if job.device == "cuda" else None
+    runner = _start(job)
+    run = runner if isinstance(runner, Denoiser) else runner.run
     for _ in range(WARM_UP_RUNS):
         run(batch)
+    warm = time.perf_counter() + GPU_WARM_UP_SECONDS
+    while memory is not None and time.perf_counter() < warm:
+        run(batch)
+        memory.sample()
     with suppress(OSError):  # Linux forgets the peak so far, which loading may have set.
         Path("/proc/self/clear_refs").write_text("5")
     latencies_ms = []
@@ -59,24 +52,34 @@ def main(job_file: Path) -> None:
         output = run(batch)
         latencies_ms.append((time.perf_counter() - start) * 1000 / len(batch))
     timing = Timing(latencies_ms, _peak_mib())
-    np.save(job_file.with_name("output.npy"), [output, *(run(np.array(x)) for x in inputs[1:])])
-    job_file.with_name("timing.json").write_bytes(msgspec.json.encode(timing))
+    if memory is not None:
+        assert isinstance(runner, Denoiser | Pipeline)
+        device_ms = device.time_on_device(runner, batch, job.runs, memory.sample)
+        timing = Timing(
+            latencies_ms, timing.peak_mib, device_ms, memory.peak_mib, memory.context_mib
+        )
+    np.save(Path(job.folder, "output.npy"), [output, *(run(np.array(x)) for x in inputs[1:])])
+    return timing
 
 
-def _start(job: Job) -> parity.Run:
+def _start(job: Job) -> Denoiser | Runtime:
+    """Ours goes through Denoiser, so that its checks and copies count against us."""
     if job.program is None:
-        model = resolve(job.model, job.weights, job.range, allow_untrained=True)
+        model = job.resolve()
         if not job.plain:
-            return Denoiser(model, job.runtime, job.device)
-        return runtimes.backend("torch").start(model.module, job.spec, job.shape, job.device).run
+            return Denoiser(model, job.runtime, job.device, request=job.request)
+
+        from toolkit.bench import plain
+
+        module = plain.module(model.module, model.spec, job.precision)
+        return plain.start(module, job.shape, job.device, compiled=job.compiled)
     program = Path(job.program).read_bytes()
     if job.plain and job.precision == "bf16":
         from toolkit.runtimes.openvino import WholeGraph
 
-        return WholeGraph(program, job.shape, "bf16").run
+        return WholeGraph(program, job.shape, "bf16")
     if job.plain:
-        return runtimes.backend(job.runtime).start(program, job.spec, job.shape, job.device).run
-    # Through Denoiser, so that its checks and copies count against us.
+        return runtimes.backend(job.runtime).start(program, job.spec, job.shape, job.device)
     kind: Kind = "engine" if job.runtime == "tensorrt" else "onnx"
     return Denoiser(Model(job.model, kind, job.spec, None, program), job.runtime, job.device)
 
@@ -89,6 +92,6 @@ def _peak_mib() -> float | None:
 
 if __name__ == "__main__":
     try:
-        main(Path(sys.argv[1]))
+        main(sys.argv[1], Path(sys.argv[2]))
     except ToolkitError as error:
         sys.exit(str(error).splitlines()[0])

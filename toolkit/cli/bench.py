@@ -1,15 +1,36 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say, table
-from toolkit.cli.evidence import layer_counts
+from toolkit.cli.evidence import kernel_notes, layer_counts
 
 if TYPE_CHECKING:
     from toolkit.bench.results import Case, ModelResult
+
+_ERRORS = [("RMS\n{}", "error_rms_hu", "{:.2g}"), ("Max\n{}", "error_max_hu", "{:.2g}")]
+# For each device: heading, field and format.
+COLUMNS = {
+    "cpu": [
+        ("Median\nms", "median_ms", "{:.1f}"),
+        ("p95\nms", "p95_ms", "{:.1f}"),
+        ("Peak\nMiB", "peak_mib", "{:.0f}"),
+        *_ERRORS,
+        ("Over\nfp32", "speedup", "{:.2f}x"),
+        ("Over\nany", "speedup_any", "{:.2f}x"),
+    ],
+    "cuda": [
+        ("Device\nms", "device_ms", "{:.3f}"),
+        ("Over\nany", "device_speedup", "{:.2f}x"),
+        ("Host\nms", "median_ms", "{:.2f}"),
+        ("Over\nany", "speedup_any", "{:.2f}x"),
+        ("Device\nMiB", "device_mib", "{:.0f}"),
+        *_ERRORS,
+    ],
+}
 
 
 def command(
@@ -21,6 +42,13 @@ def command(
     ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Timed runs in each process.")] = 10,
     processes: Annotated[int, typer.Option(min=1, help="Fresh processes for each case.")] = 1,
+    device: Annotated[
+        Literal["cpu", "cuda"] | None, typer.Option(help="Only this device. By default both.")
+    ] = None,
+    time_limit: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="SECONDS", help="Stop cases that would not end within this."),
+    ] = None,
     precision: Annotated[
         list[str] | None,
         typer.Option(metavar="fp16|bf16|int8|auto", help="Add this case. May be repeated."),
@@ -51,6 +79,8 @@ def command(
             res=size,
             runs=runs,
             processes=processes,
+            device=device,
+            time_limit=time_limit,
             precision=precision or (),
             max_error=max_error or (),
             data=data,
@@ -64,9 +94,10 @@ def command(
     working = [f"{c.name.split()[0]} {c.detail}" for c in result.environment.checks if c.ok]
     say(f"Here: {result.environment.threads} cores; {'; '.join(working)}.")
     say(
-        f"Times are per image, host to host, over {runs * processes} runs. Memory is the process's "
-        f"on the host. Error is against PyTorch, on {'the worst slice' if data else 'a phantom'}. "
-        "Speed-up is over the fastest plain path in fp32, and in any precision."
+        f"Times are per image, host to host, over {runs * processes} runs, and memory is the "
+        "process's on the host, except under Device. Error is against PyTorch, on "
+        f"{'the worst slice' if data else 'a phantom'}. Speed-up is over the fastest plain path in "
+        "fp32, or in any precision."
     )
     if any(case.status == "failed" for model in result.models for case in model.cases):
         raise typer.Exit(1)
@@ -85,39 +116,32 @@ def _show(model: "ModelResult") -> None:
             f'  Published: {paper.parameters_m:.2f} M parameters, {paper.flops_g:.2f} G "FLOPs", '
             f"{paper.latency_ms:g} ms and {paper.memory_mb:g} MB on {paper.hardware}"
         )
-    timed, unit = [case for case in model.cases if case.status == "ok"], model.unit or ""
-    headings = ["Median\nms", "p95\nms", "Peak\nMiB", f"RMS\n{unit}", f"Max\n{unit}"]
-    table(("Runtime", "Path"), [*headings, "Over\nfp32", "Over\nany"], map(_row, timed))
+    timed = [case for case in model.cases if case.status == "ok"]
+    for device, columns in COLUMNS.items():
+        if rows := [_row(case, columns) for case in timed if case.device == device]:
+            headings = [heading.format(model.unit or "") for heading, _, _ in columns]
+            table(("Runtime" if device == "cpu" else "On cuda", "Path"), headings, rows)
+    if contexts := [case.context_mib for case in timed if case.context_mib is not None]:
+        say(f"The CUDA context takes up to {max(contexts):.0f} MiB more.")
     for case in timed:
         if case.reduction is not None:
             loss = "" if case.psnr_loss_db is None else f", PSNR lost {case.psnr_loss_db:.3f} dB"
             bias = "" if case.error_bias_hu is None else f"; bias {case.error_bias_hu:+.2g}"
-            say(f"{_path(case)} on {case.runtime}: {layer_counts(case.reduction)}{bias}{loss}.")
+            say(f"{case.path} on {case.runtime}: {layer_counts(case.reduction)}{bias}{loss}.")
+            for note in kernel_notes(case.reduction):
+                say(f"  {note}")
     absent = [case for case in model.cases if case.status != "ok"]
     for line in dict.fromkeys(map(_why_absent, absent)):
         say(line)
     say("")
 
 
-def _row(case: "Case") -> list[str]:
-    figures = (
-        (case.median_ms, "{:.1f}"),
-        (case.p95_ms, "{:.1f}"),
-        (case.peak_mib, "{:.0f}"),
-        (case.error_rms_hu, "{:.2g}"),
-        (case.error_max_hu, "{:.2g}"),
-        (case.speedup, "{:.2f}x"),
-        (case.speedup_any, "{:.2f}x"),
-    )
+def _row(case: "Case", columns: list[tuple[str, str, str]]) -> list[str]:
+    figures = ((getattr(case, field), form) for _, field, form in columns)
     cells = ["-" if value is None else form.format(value) for value, form in figures]
-    return [f"{case.runtime} {case.device}".removesuffix(" cpu"), _path(case), *cells]
-
-
-def _path(case: "Case") -> str:
-    budget = "" if case.max_error is None else f" {case.max_error:g}"
-    return f"{case.variant} {case.precision}{budget}"
+    return [case.runtime, case.path, *cells]
 
 
 def _why_absent(case: "Case") -> str:
-    which = f", {_path(case)}" if case.status == "failed" or case.max_error else ""
+    which = f", {case.path}" if case.status == "failed" or case.max_error else ""
     return f"{case.runtime} {case.device}{which}: {case.status}. {case.reason}"

@@ -36,8 +36,18 @@ def show_reduction(spec: "Spec", *, layers: bool) -> None:
         time = "not timed" if trial.latency_ms is None else f"{trial.latency_ms:.3g} ms"
         say(f"  {trial.precision}: {time}; {f'lost: {trial.lost}' if trial.lost else 'chosen'}.")
     say(f"Precision: {layer_counts(reduction)}.")
+    for line in kernel_notes(reduction):
+        say(line)
     for layer, reason in reduction.held_back.items() if layers else ():
         say(f"  {layer} stays in {reduction.layers.get(layer, 'fp32')}: {reason}.")
+
+
+def kernel_notes(reduction: "Reduction") -> list[str]:
+    notes = [f"Fused kernels: {', '.join(reduction.fused)}."] if reduction.fused else []
+    for reason in dict.fromkeys(reduction.unfused.values()):
+        parts = ", ".join(part for part, why in reduction.unfused.items() if why == reason)
+        notes.append(f"Ordinary layers in {parts}: {reason}.")
+    return notes
 
 
 def layer_counts(reduction: "Reduction") -> str:

@@ -4,18 +4,20 @@ from typing import Any
 
 from toolkit import cache
 from toolkit.errors import ToolkitError, UnavailableError
+from toolkit.export import plugin
+from toolkit.gpu import driver
 from toolkit.runtimes import nvidia
-from toolkit.spec import GROUPS, INPUT, UNSIGNED, USUAL_SIDE, Shape, Spec
+from toolkit.spec import INPUT, USUAL_SIDE, Shape, Spec
 
 # Activation memory is planned for a profile's largest shape.
 DYNAMIC_MAX_SIDE = 1024
 
 
-def target_gpu() -> nvidia.Gpu | None:
+def target_gpu() -> driver.Gpu | None:
     """Return the GPU to build for, or None where TensorRT-RTX can do without one."""
     trt = nvidia.library()
     try:
-        return nvidia.gpu()
+        return driver.gpu()
     except UnavailableError:
         if trt.__name__ != "tensorrt_rtx":
             raise
@@ -31,12 +33,10 @@ def profile_shapes(spec: Spec) -> tuple[Shape, Shape, Shape]:
 
 def build_plan(graph: bytes, spec: Spec) -> bytes:
     """Precision comes from the graph's types; `spec` gives the shapes."""
-    if GROUPS in spec.rewrites or UNSIGNED in spec.rewrites:
-        raise ToolkitError(
-            "This ONNX file was tuned for a CPU, and does not suit a GPU.\n"
-            "Use its checkpoint, or export the ONNX file with --device cuda."
-        )
+    spec.check_suits_gpu()
     gpu, trt = target_gpu(), nvidia.library()
+    if spec.reduction is not None and spec.reduction.fused:
+        plugin.register()
     builder = trt.Builder(nvidia.logger(trt))
     # TensorRT 10 needs the flag; in 11 every network is strongly typed.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))

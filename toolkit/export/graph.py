@@ -17,7 +17,7 @@ from toolkit.export.precision.concats import shield_concats
 from toolkit.export.rewrites import rewrite
 from toolkit.export.rewrites.products import Mix
 from toolkit.networks.contract import Contract
-from toolkit.spec import INPUT, OUTPUT, Spec
+from toolkit.spec import AXES, INPUT, OUTPUT, Spec
 
 OPSET = 20
 # Convolutions take bf16 from here on.
@@ -40,8 +40,7 @@ def trace(model: Contract) -> onnx.ModelProto:
     # The tracer would fix an axis whose example is 1, and tie axes whose examples are equal.
     height, width = spec.size or (5 * spec.min_side + 3, 7 * spec.min_side + 5)
     example = torch.zeros(spec.batch or 2, spec.channels, height, width)
-    axes = {0: "batch"} if spec.batch is None else {}
-    axes |= {2: "height", 3: "width"} if spec.size is None else {}
+    axes = {i: name for i, name in AXES.items() if (spec.size if i else spec.batch) is None}
     try:
         with _quiet(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             program = torch.onnx.export(

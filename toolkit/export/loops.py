@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-DOMAIN = "toolkit"
+DOMAIN = "toolkit_loops"
 PICK = "PickGroup"
 STACK = "StackGroups"
 

@@ -1,4 +1,4 @@
-"""Makes what a runtime loads: a module, an ONNX graph or a TensorRT plan."""
+"""Makes what a runtime loads, in the precision asked for. A choice of precisions is cached."""
 
 import hashlib
 from importlib import metadata
@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from toolkit import cache, runtimes
+from toolkit import cache, kernels, runtimes
 from toolkit.budget import Request
+from toolkit.export.building import build
 from toolkit.export.cases import Slices
-from toolkit.export.engine import build_plan
 from toolkit.export.target import Target
 from toolkit.models import Model
 from toolkit.progress import Progress
@@ -18,39 +18,29 @@ from toolkit.spec import Shape, Spec
 MAKERS = ("torch", "onnx", "onnxscript", "pywavelets")
 
 
-def make_program(
+def make_for_shape(
     model: Model, shape: Shape, target: Target, request: Request, progress: Progress
 ) -> tuple[Any, Spec]:
-    """Return a program for one shape, which the caller verifies, and its Spec."""
-    graph, spec = model.content, replace(model.spec, batch=shape[0], size=shape[2:])
-    if model.kind == "module":
-        if target.runtime == "torch":
-            from toolkit.export.rewrites import rewrite
-
-            module = rewrite(model.module, shape, for_cpu=target.for_cpu)
-            return module, module.spec
-        graph, spec = make_graph(model, spec, target, request, Slices(), progress)
-    return build_plan(graph, spec) if target.runtime == "tensorrt" else graph, spec
+    spec = replace(model.spec, batch=shape[0], size=shape[2:])
+    return make_program(model, spec, target, request, Slices(), progress)
 
 
-def make_graph(
+def make_program(
     model: Model, spec: Spec, target: Target, request: Request, slices: Slices, progress: Progress
-) -> tuple[bytes, Spec]:
-    """Export a PyTorch model at the sizes in `spec`. A choice of precisions is cached."""
-    if not request.reduces:
-        from toolkit.export.graph import export_graph
-
-        return export_graph(model.module, spec, for_cpu=target.for_cpu)
+) -> tuple[Any, Spec]:
+    """Return a program with the sizes in `spec`, which the caller verifies, and its Spec."""
+    if model.kind != "module" or not request.reduces:
+        return build(model, spec, target)
     data = [hashlib.sha256(image.tobytes()).digest() for image in slices.verify + slices.calibrate]
-    name = entry_name(model, target, request, "graph", spec.size, spec.batch, spec.max_side, data)
-    if (entry := recall(name)) is not None:
+    name = entry_name(model, target, request, "tuned", spec.size, spec.batch, spec.max_side, data)
+    if (entry := recall(name, model, target)) is not None:
         return entry
 
     from toolkit.export.precision.tuning import Tuner
 
-    graph, spec = Tuner(model, spec, request, target, slices, progress).run()
-    remember(name, graph, spec)
-    return graph, spec
+    program, spec = Tuner(model, spec, request, target, slices, progress).run()
+    remember(name, program, spec)
+    return program, spec
 
 
 def entry_name(model: Model, target: Target, request: Request, *details: object) -> str | None:
@@ -58,6 +48,8 @@ def entry_name(model: Model, target: Target, request: Request, *details: object)
     if model.fingerprint is None:
         return None
     versions = [metadata.version(package) for package in MAKERS if model.kind == "module"]
+    if target.device == "cuda":
+        versions.append(kernels.triton_version() or "")
     # Without a runtime of its own, a graph is verified on the CPU.
     runtime, device = (target.runtime, target.device) if target.runtime else ("openvino", None)
     machine = runtimes.backend(runtime).check(device or "cpu")
@@ -65,14 +57,17 @@ def entry_name(model: Model, target: Target, request: Request, *details: object)
     return cache.key(model.fingerprint, target, wish, machine, versions, details)
 
 
-def recall(name: str | None) -> tuple[bytes, Spec] | None:
+def recall(name: str | None, model: Model, target: Target) -> tuple[Any, Spec] | None:
     entry = None if name is None else cache.get(name)
     if entry is None:
         return None
     header, _, program = entry.partition(b"\0")
-    return program, Spec.from_json(header, "the cache")
+    spec = Spec.from_json(header, "the cache")
+    return build(model, spec, target) if target.product == "module" else (program, spec)
 
 
-def remember(name: str | None, program: bytes, spec: Spec) -> None:
+def remember(name: str | None, program: Any, spec: Spec) -> None:
+    """A module is quick to make again from its Spec, so only that is kept."""
     if name is not None:
-        cache.put(name, spec.to_json().encode() + b"\0" + program)
+        content = program if isinstance(program, bytes) else b""
+        cache.put(name, spec.to_json().encode() + b"\0" + content)

@@ -1,5 +1,7 @@
 """Ways to run a module or a graph on test inputs."""
 
+from typing import Any
+
 from toolkit import parity, runtimes
 from toolkit.errors import ToolkitError
 from toolkit.export.engine import build_plan
@@ -40,6 +42,11 @@ def cpu_runners(graph: bytes, spec: Spec) -> dict[str, parity.Run]:
 def graph_runner(graph: bytes, spec: Spec, runtime: str, device: str = "cpu") -> parity.Run:
     """Run an ONNX graph on batches of whatever shape."""
     program = build_plan(graph, spec) if runtime == "tensorrt" else graph
+    return program_runner(program, spec, runtime, device)
+
+
+def program_runner(program: Any, spec: Spec, runtime: str, device: str) -> parity.Run:
+    """Run what `runtime` loads on batches of whatever shape."""
     latest: dict[tuple[int, ...], Runtime] = {}
 
     def run(batch: Batch) -> Batch:

@@ -26,20 +26,19 @@ def start(
         backend = runtimes.backend(runtime)
         return [backend.start(program, spec, shape, device, lanes) for _ in range(lanes)], spec
 
-    if model.kind == "engine" or (model.kind == "onnx" and runtime != "tensorrt"):
+    # An engine or a reduced ONNX file is probed. One in fp32 was verified only on a CPU.
+    proved = model.kind == "engine" or model.spec.precision != "fp32" or device == "cpu"
+    if model.kind == target.product != "module" and proved:
         return load(model.content, model.spec)
     name = programs.entry_name(model, target, request, shape)
-    entry = programs.recall(name)
-    if entry is not None and runtime != "torch":
+    if (entry := programs.recall(name, model, target)) is not None:
         return load(*entry)
 
     progress(f"Optimising and verifying {model.name} for {shape[2]}x{shape[3]}", 0, None)
-    program, spec = programs.make_program(model, shape, target, request, progress)
+    program, spec = programs.make_for_shape(model, shape, target, request, progress)
     started, _ = load(program, spec)
-    if entry is None:
-        reference, against = reference_of(model)
-        cases = {"phantom": in_unit(phantom(shape), spec)}
-        parity.compare(model.name, {runtime: started[0].run}, reference, cases, against, spec)
-        # A module is quick to rewrite again, so its entry says only that it passed.
-        programs.remember(name, b"" if runtime == "torch" else program, spec)
+    reference, against = reference_of(model)
+    cases = {"phantom": in_unit(phantom(shape), spec)}
+    parity.compare(model.name, {runtime: started[0].run}, reference, cases, against, spec)
+    programs.remember(name, program, spec)
     return started, spec

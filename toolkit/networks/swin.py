@@ -58,6 +58,7 @@ class WindowAttention(nn.Module):
         q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
         scores = (q * self.scale) @ k.transpose(-2, -1) + self.position_bias()
         if mask is not None:
+            mask = mask.to(scores.dtype)
             scores = scores.reshape(-1, mask.shape[0], self.heads, tokens, tokens) + mask[:, None]
             scores = scores.reshape(-1, self.heads, tokens, tokens)
         mixed = (scores.softmax(-1) @ v).transpose(1, 2).reshape(-1, tokens, width)

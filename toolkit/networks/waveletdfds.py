@@ -43,13 +43,16 @@ class Stage(nn.Module):
         )
         self.fuse = conv3(width * (bool(nc) + bool(nt)), width)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def streams(self, x: Tensor) -> list[Tensor]:
         streams = []
         if self.convs:
             streams.append(self.convs(x))
         if self.swins:
             streams.append(self.swins(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
-        out: Tensor = self.fuse(torch.cat(streams, 1))
+        return streams
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.fuse(torch.cat(self.streams(x), 1))
         return out
 
 

@@ -54,7 +54,12 @@ RUNTIMES = {
 
 
 def backend(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"toolkit.runtimes.{name}"))
+    try:
+        return cast(Backend, importlib.import_module(f"toolkit.runtimes.{name}"))
+    except ModuleNotFoundError as error:
+        raise UnavailableError(
+            f"{error.name} is not installed.\nInstall it from the toolkit checkout: pip install ."
+        ) from error
 
 
 def check_device(device: str | None) -> None:

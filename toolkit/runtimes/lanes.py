@@ -1,8 +1,9 @@
 """Shares the cores among the slices of a series, so that they need not wait for each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from toolkit.gpu.pipeline import Pipeline
 from toolkit.runtimes import Batch, Runtime
 from toolkit.runtimes.schedule import thread_count
 
@@ -21,9 +22,16 @@ def lane_count(batches: int, pixels_each: int) -> int:
     return next(lanes for lanes in range(min(most, threads), 0, -1) if threads % lanes == 0)
 
 
-def run_side_by_side(lanes: Sequence[Runtime], batches: Sequence[Batch]) -> list[Batch]:
-    """Run each batch on its own lane."""
+def submit_side_by_side(
+    lanes: Sequence[Runtime], batches: Sequence[Batch]
+) -> Callable[[], list[Batch]]:
+    """Start each batch on its own lane, and return what gives the results. Only a GPU runs on."""
+    if isinstance(lanes[0], Pipeline):
+        collect = lanes[0].submit(batches[0])
+        return lambda: [collect()]
     if len(batches) == 1:
-        return [lanes[0].run(batches[0])]
-    with ThreadPoolExecutor(len(batches)) as pool:
-        return list(pool.map(lambda lane, batch: lane.run(batch), lanes, batches))
+        outputs = [lanes[0].run(batches[0])]
+    else:
+        with ThreadPoolExecutor(len(batches)) as pool:
+            outputs = list(pool.map(lambda lane, batch: lane.run(batch), lanes, batches))
+    return lambda: outputs

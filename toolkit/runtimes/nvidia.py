@@ -1,21 +1,14 @@
-"""Access to TensorRT and the CUDA runtime, shared by building and running engines."""
+"""Access to TensorRT, shared by building and running engines."""
 
 import functools
 import importlib.util
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from toolkit.errors import ToolkitError, UnavailableError, require
+from toolkit.errors import UnavailableError, require
 
 # In order of preference, with the extra that installs each.
 LIBRARIES = {"tensorrt": "tensorrt", "tensorrt_rtx": "tensorrt-rtx"}
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    capability: str
 
 
 def library(name: str | None = None) -> ModuleType:
@@ -50,27 +43,3 @@ def last_error(trt: ModuleType) -> str:
     message = errors[-1].strip() if errors else "it gave no reason"
     errors.clear()
     return str(message)
-
-
-def cudart() -> ModuleType:
-    return require("cuda.bindings.runtime", "tensorrt")
-
-
-def call(function: str, *arguments: Any) -> Any:
-    """Call the CUDA runtime, check its status, and return its result if it has one."""
-    status, *results = getattr(cudart(), function)(*arguments)
-    if int(status):
-        raise ToolkitError(f"{function} failed with {status.name}.\nCheck the GPU with nvidia-smi.")
-    return results[0] if results else None
-
-
-def gpu() -> Gpu:
-    """Describe the current GPU. Call this first: without a driver TensorRT's runtime can crash."""
-    status, count = cudart().cudaGetDeviceCount()
-    if int(status) or not count:
-        raise UnavailableError(
-            f"There is no usable NVIDIA GPU ({status.name}).\n"
-            "Run on a machine with a GPU and its driver, or use a model or ONNX file on the CPU."
-        )
-    properties = call("cudaGetDeviceProperties", call("cudaGetDevice"))
-    return Gpu(properties.name.decode(), f"{properties.major}.{properties.minor}")

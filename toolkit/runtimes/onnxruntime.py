@@ -1,17 +1,24 @@
 """ONNX Runtime. Its CUDA path has never run on a GPU."""
 
+import functools
+import io
+import math
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import partial
+from contextlib import contextmanager, redirect_stdout
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import onnx.parser
 
 from toolkit.errors import ToolkitError, UnavailableError, first_line, require
+from toolkit.gpu.driver import Cuda, gpu
+from toolkit.gpu.pipeline import Bound, Pipeline
 from toolkit.runtimes import Batch, Runtime
 from toolkit.runtimes.plan import Piece
 from toolkit.runtimes.schedule import Schedule, Step, thread_count
-from toolkit.spec import GROUPS, INPUT, Precision, Shape, Spec
+from toolkit.spec import AXES, GROUPS, INPUT, OUTPUT, Precision, Shape, Spec
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 EXTRAS = {"cpu": "cpu", "cuda": "gpu"}
@@ -23,10 +30,11 @@ def check(device: str) -> str:
         raise UnavailableError(
             'This onnxruntime has no CUDA provider.\nUninstall it, then: pip install ".[gpu]"'
         )
-    if device == "cuda":
-        # The provider is listed with or without a GPU; only a session tells.
-        _session(_tiny_graph(), device)
-    return str(ort.__version__)
+    if device == "cpu":
+        return str(ort.__version__)
+    name = gpu().name
+    _try_cuda(ort)
+    return f"{ort.__version__} on {name}"
 
 
 def precisions(device: str) -> set[Precision]:
@@ -34,30 +42,29 @@ def precisions(device: str) -> set[Precision]:
 
 
 def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
-    if GROUPS in spec.rewrites and device == "cpu":
+    if device == "cuda":
+        spec.check_suits_gpu()
+        cuda = Cuda()
+        return Pipeline(cuda, shape, lambda: _bind(cuda, program, shape))
+    if GROUPS in spec.rewrites:
         pool = ThreadPoolExecutor(thread_count())
-        return Schedule(program, partial(_compile_piece, pool), lanes)
-    return WholeGraph(program, device, 0 if lanes == 1 else thread_count() // lanes)
+        return Schedule(program, functools.partial(_compile_piece, pool), lanes)
+    return WholeGraph(program, 0 if lanes == 1 else thread_count() // lanes)
 
 
 class WholeGraph:
     """A graph on ONNX Runtime's own threads: so many, or with 0 as many as it likes."""
 
-    def __init__(self, graph: bytes, device: str, threads: int) -> None:
-        self._session = _session(graph, device, threads)
+    def __init__(self, graph: bytes, threads: int) -> None:
+        self._session = _cpu_session(graph, threads)
 
     def run(self, batch: Batch) -> Batch:
-        try:
+        with _explained(batch.shape):
             return np.asarray(self._session.run(None, {INPUT: batch})[0])
-        except Exception as error:  # Its errors share no base class.
-            raise ToolkitError(
-                f"ONNX Runtime cannot run the graph on {batch.shape}: {first_line(error)}.\n"
-                "Export it for that size with --res."
-            ) from error
 
 
 def _compile_piece(pool: ThreadPoolExecutor, piece: Piece, threads: int) -> Step:
-    session = _session(piece.graph, "cpu", threads=1)
+    session = _cpu_session(piece.graph, threads=1)
     bindings = []
     for inputs, outputs in piece.calls:
         bindings.append(binding := session.io_binding())
@@ -83,27 +90,73 @@ def _compile_piece(pool: ThreadPoolExecutor, piece: Piece, threads: int) -> Step
     return run
 
 
-def _session(graph: bytes, device: str, threads: int = 0) -> Any:
-    ort = require("onnxruntime", EXTRAS[device])
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4  # What matters is raised.
-    provider = (PROVIDERS[device], {"use_tf32": "0"} if device == "cuda" else {})
+def _bind(cuda: Cuda, graph: bytes, shape: Shape) -> Bound:
+    ort, stream = require("onnxruntime", "gpu"), cuda.stream()
+    session = _cuda_session(graph, shape, device_id=cuda.ordinal, user_compute_stream=stream)
+    source, target = (cuda.memory(4 * math.prod(shape)) for _ in range(2))
+    binding = session.io_binding()
+    binding.bind_input(INPUT, "cuda", cuda.ordinal, np.float32, shape, source)
+    binding.bind_output(OUTPUT, "cuda", cuda.ordinal, np.float32, shape, target)
+    options = ort.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def launch() -> None:
+        with _explained(shape):
+            session.run_with_iobinding(binding, options)
+
+    return Bound(source, target, stream, launch)
+
+
+@contextmanager
+def _explained(shape: tuple[int, ...]) -> Iterator[None]:
     try:
-        session = ort.InferenceSession(graph, options, [provider], enable_fallback=False)
-    except Exception as error:  # As above.
-        raise (UnavailableError if device == "cuda" else ToolkitError)(
-            f"ONNX Runtime cannot load the graph on {device}: {first_line(error)}.\n"
-            "Run `toolkit doctor`, or choose another runtime."
+        yield
+    except Exception as error:  # Its errors share no base class.
+        raise ToolkitError(
+            f"ONNX Runtime cannot run the graph on {shape}: {first_line(error)}.\n"
+            "Export it for that size with --res."
         ) from error
-    # Without CUDA it makes a working CPU session instead.
-    if session.get_providers()[0] != PROVIDERS[device]:
+
+
+def _cpu_session(graph: bytes, threads: int) -> Any:
+    options = require("onnxruntime", "cpu").SessionOptions()
+    options.intra_op_num_threads = threads
+    return _session(graph, options, "cpu", {})
+
+
+def _cuda_session(graph: bytes, shape: Shape, **settings: int) -> Any:
+    """No node may run on the CPU. With the sizes fixed, those that compute shapes fold away."""
+    options = require("onnxruntime", "gpu").SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    for axis, name in AXES.items():
+        options.add_free_dimension_override_by_name(name, shape[axis])
+    session = _session(graph, options, "cuda", settings | {"use_tf32": 0})
+    # Without CUDA it can make a working CPU session instead.
+    if session.get_providers()[0] != PROVIDERS["cuda"]:
         raise UnavailableError(
             "ONNX Runtime cannot use CUDA here.\nCheck the driver, CUDA and cuDNN, or use the CPU."
         )
     return session
 
 
-def _tiny_graph() -> bytes:
+def _session(graph: bytes, options: Any, device: str, settings: dict[str, int]) -> Any:
+    ort = require("onnxruntime", EXTRAS[device])
+    options.log_severity_level = 4  # What matters is raised.
+    provider = (PROVIDERS[device], {key: str(value) for key, value in settings.items()})
+    try:
+        return ort.InferenceSession(graph, options, [provider], enable_fallback=False)
+    except Exception as error:  # As above.
+        raise (UnavailableError if device == "cuda" else ToolkitError)(
+            f"ONNX Runtime cannot load the graph on {device}: {first_line(error)}.\n"
+            "Run `toolkit doctor`, or choose another runtime."
+        ) from error
+
+
+@functools.cache
+def _try_cuda(ort: ModuleType) -> None:
+    """The provider is listed with or without its libraries; only a session tells."""
+    with redirect_stdout(io.StringIO()):  # It prints what it cannot find.
+        ort.preload_dlls()
     text = '<ir_version: 10, opset_import: ["": 20]> g (float[1] x) => (float[1] y) { y = Abs(x) }'
-    return bytes(onnx.parser.parse_model(text).SerializeToString())
+    graph = onnx.parser.parse_model(text).SerializeToString()
+    _cuda_session(graph, (1, 1, 1, 1), device_id=gpu().ordinal)

@@ -1,78 +1,130 @@
-"""TensorRT engines, one synchronous batch at a time. This has never run on a GPU."""
+"""TensorRT engines, in a CUDA graph. This has never run on a GPU."""
 
-import weakref
+import hashlib
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-
-from toolkit.errors import ToolkitError
-from toolkit.runtimes import Batch, Runtime, nvidia
+from toolkit import cache
+from toolkit.errors import ToolkitError, ToolkitWarning, first_line
+from toolkit.gpu.driver import Cuda, gpu
+from toolkit.gpu.pipeline import Bound, Pipeline
+from toolkit.runtimes import Runtime, nvidia
 from toolkit.spec import INPUT, OUTPUT, Engine, Precision, Shape, Spec
 
 
 def check(device: str) -> str:
     trt = nvidia.library()
-    return f"{trt.__name__} {trt.__version__} on {nvidia.gpu().name}"
+    return f"{trt.__name__} {trt.__version__} on {gpu().name}"
 
 
 def precisions(device: str) -> set[Precision]:
-    ampere_or_later = float(nvidia.gpu().capability) >= 8
+    ampere_or_later = float(gpu().capability) >= 8
     return {"fp16", "bf16", "int8"} if ampere_or_later else {"fp16", "int8"}
 
 
-def check_engine(engine: Engine, name: str) -> None:
+def check_engine(engine: Engine, name: str, rebuild: Callable[[], str]) -> None:
     """Refuse a plan that was made for another TensorRT or another kind of GPU."""
-    rebuild = f"Rebuild it here: toolkit export MODEL -o {name}"
     installed = nvidia.library(engine.library).__version__
     if installed != engine.version:
         raise ToolkitError(
             f"{name} was built with {engine.library} {engine.version}, but {installed} is "
-            f"installed.\n{rebuild}"
+            f"installed.\n{rebuild()}"
         )
-    gpu = nvidia.gpu()
-    if engine.capability not in (None, gpu.capability):
+    here = gpu()
+    if engine.capability not in (None, here.capability):
         raise ToolkitError(
             f"{name} was built for compute capability {engine.capability} ({engine.gpu}), but "
-            f"this GPU has {gpu.capability} ({gpu.name}).\n{rebuild}"
+            f"this GPU has {here.capability} ({here.name}).\n{rebuild()}"
         )
 
 
 def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
-    return Context(program, spec.engine.library if spec.engine else None)
+    cuda = Cuda()
+    library = spec.engine.library if spec.engine else None
+    return Pipeline(cuda, shape, lambda: _Context(cuda, program, library).bind(shape))
 
 
-class Context:
-    """A loaded plan. It takes any shape within its profile."""
+class _Context:
+    """A loaded plan at one shape: a captured graph would not survive a change of shape."""
 
-    def __init__(self, plan: bytes, library: str | None = None) -> None:
-        nvidia.gpu()
+    def __init__(self, cuda: Cuda, plan: bytes, library: str | None) -> None:
+        self._cuda, self._plan = cuda, plan
         self._trt = trt = nvidia.library(library)
-        self._runtime = trt.Runtime(nvidia.logger(trt))
-        self._engine = self._runtime.deserialize_cuda_engine(plan)
+        # Released in this order: each may use the next until its end.
+        self._context: Any = None
+        self._config: Any = None
+        self._kernels: Any = None
+        self._engine = trt.Runtime(nvidia.logger(trt)).deserialize_cuda_engine(plan)
         self._require(self._engine is not None, "load the engine")
-        self._context = self._engine.create_execution_context()
-        self._require(self._context is not None, "create an execution context")
-        self._stream = nvidia.call("cudaStreamCreate")
-        weakref.finalize(self, nvidia.cudart().cudaStreamDestroy, self._stream)
-        self._memory = (_DeviceMemory(0), _DeviceMemory(0))
+        self._stream = cuda.stream()
 
-    def run(self, batch: Batch) -> Batch:
-        size, context, stream = batch.nbytes, self._context, self._stream
-        if size > self._memory[0].size:
-            self._memory = (_DeviceMemory(size), _DeviceMemory(size))
-        source, target = (memory.address for memory in self._memory)
-        self._require(context.set_input_shape(INPUT, batch.shape), f"take {batch.shape}")
+    def bind(self, shape: Shape) -> Bound:
+        count = math.prod(shape)
+        source, target = self._cuda.memory(4 * count), self._cuda.memory(4 * count)
+        self._cuda.call("cuMemsetD32Async", source, 0, count, self._stream)
+        start = self._start_rtx if self._trt.__name__ == "tensorrt_rtx" else self._start
+        return Bound(source, target, self._stream, start(shape, source, target))
+
+    def _start(self, shape: Shape, source: int, target: int) -> Callable[[], None]:
+        # Left to itself, TensorRT takes the memory that the profile's largest shape needs.
+        strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._create(strategy, shape, source, target)
+        if size := self._context.update_device_memory_size_for_shapes():
+            self._context.set_device_memory(self._cuda.memory(size), size)
+        self._run_once()
+        try:
+            self._replay = self._cuda.captured(self._enqueue, self._stream)
+        except ToolkitError as error:
+            self._run_once()
+            note = f"The engine runs without a CUDA graph, which is slower: {first_line(error)}."
+            warnings.warn(note, ToolkitWarning, stacklevel=2)
+            return self._enqueue
+        return self._launch
+
+    def _start_rtx(self, shape: Shape, source: int, target: int) -> Callable[[], None]:
+        """TensorRT-RTX compiles on first use, and knows when its kernels are ready to capture."""
+        trt = self._trt
+        self._config = config = self._engine.create_runtime_config()
+        self._require(config is not None, "create a runtime configuration")
+        config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        # Otherwise the kernels that were verified would later be swapped for others.
+        eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = eager
+        self._kernels = kernels = config.create_runtime_cache()
+        self._require(kernels is not None, "create a runtime cache")
+        name = cache.key(hashlib.sha256(self._plan).digest(), trt.__version__, gpu().name, shape)
+        stored = cache.get(name)
+        # It refuses what another GPU or driver compiled.
+        warm = stored is not None and kernels.deserialize(stored)
+        self._require(config.set_runtime_cache(kernels), "use its runtime cache")
+        self._create(config, shape, source, target)
+        self._run_once()
+        if not warm and (compiled := kernels.serialize()) is not None:
+            cache.put(name, bytes(compiled))
+        return self._enqueue
+
+    def _create(self, settings: Any, shape: Shape, source: int, target: int) -> None:
+        self._context = context = self._engine.create_execution_context(settings)
+        self._require(context is not None, "create an execution context")
+        self._require(context.set_input_shape(INPUT, shape), f"take {shape}")
         self._require(context.set_tensor_address(INPUT, source), "bind the input")
         self._require(context.set_tensor_address(OUTPUT, target), "bind the output")
-        result = np.empty_like(batch)
-        kind = nvidia.cudart().cudaMemcpyKind
-        upload, download = kind.cudaMemcpyHostToDevice, kind.cudaMemcpyDeviceToHost
-        try:
-            nvidia.call("cudaMemcpyAsync", source, batch.ctypes.data, size, upload, stream)
-            self._require(context.execute_async_v3(int(stream)), "run the engine")
-            nvidia.call("cudaMemcpyAsync", result.ctypes.data, target, size, download, stream)
-        finally:
-            nvidia.call("cudaStreamSynchronize", stream)
-        return result
+        # A larger output would be written past the end of its buffer.
+        made = tuple(context.get_tensor_shape(OUTPUT))
+        self._require(made == shape, f"keep the shape {shape}, and gives {made}")
+
+    def _run_once(self) -> None:
+        self._enqueue()
+        self._cuda.call("cuStreamSynchronize", self._stream)
+
+    def _enqueue(self) -> None:
+        self._require(self._context.execute_async_v3(self._stream), "run the engine")
+
+    def _launch(self) -> None:
+        """A method, so that the graph keeps alive the context whose kernels it holds."""
+        self._replay()
 
     def _require(self, succeeded: bool, action: str) -> None:
         if not succeeded:
@@ -80,10 +132,3 @@ class Context:
                 f"TensorRT could not {action}: {nvidia.last_error(self._trt)}\n"
                 "Check the GPU's free memory, or rebuild the engine on this machine."
             )
-
-
-class _DeviceMemory:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.address = int(nvidia.call("cudaMalloc", size)) if size else 0
-        weakref.finalize(self, nvidia.cudart().cudaFree, self.address)

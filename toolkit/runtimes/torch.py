@@ -1,14 +1,17 @@
-"""Eager PyTorch. Its CUDA path has never run on a GPU."""
+"""PyTorch: eager on a CPU, and in a CUDA graph on a GPU, where it has never run."""
 
 import copy
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from toolkit.errors import ToolkitError, UnavailableError, first_line
+from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, first_line
+from toolkit.gpu.driver import Cuda, gpu
+from toolkit.gpu.pipeline import Bound, Pipeline
 from toolkit.runtimes import Batch, Runtime
 from toolkit.spec import Precision, Shape, Spec
 
@@ -21,33 +24,103 @@ def check(device: str) -> str:
             f"torch {torch.__version__} sees no CUDA GPU.\n"
             "Use --device cpu, or install NVIDIA's driver and a CUDA build of torch."
         )
-    return f"{torch.__version__} on {torch.cuda.get_device_name()}"
+    return f"{torch.__version__} on {gpu().name}"
 
 
 def precisions(device: str) -> set[Precision]:
-    return set()
+    return set() if device == "cpu" else {"fp16"}
 
 
 def start(program: nn.Module, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
-    return Eager(program, device)
+    return Eager(program) if device == "cpu" else on_gpu(program, shape, graphed=True)
 
 
 class Eager:
-    def __init__(self, module: nn.Module, device: str = "cpu") -> None:
-        self._module = module if device == "cpu" else copy.deepcopy(module).to(device)
-        self._device = device
+    """A module on the CPU."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
 
     def run(self, batch: Batch) -> Batch:
-        with torch.inference_mode(), true_fp32(self._device):
-            try:
-                result: Batch = self._module(torch.tensor(batch, device=self._device)).cpu().numpy()
-            except Exception as error:  # The user's own code may raise anything.
-                raise ToolkitError(
-                    f"The model fails on a batch of {batch.shape}: {first_line(error)}.\n"
-                    "It must map (N, C, H, W) to the same shape. If its sides must be multiples "
-                    "of a number, set that as its attribute `multiple`."
-                ) from error
+        with _running("cpu", batch.shape):
+            result: Batch = self._module(torch.tensor(batch)).numpy()
         return result
+
+
+def on_gpu(module: nn.Module, shape: Shape, *, graphed: bool, compiled: bool = False) -> Pipeline:
+    """Run a copy of `module`: with `graphed` in a CUDA graph, with `compiled` by torch.compile."""
+    cuda = Cuda()
+
+    def bind() -> Bound:
+        device, stream = _device_and_stream(cuda)
+        with _running("cuda", shape), torch.cuda.stream(stream):
+            placed = copy.deepcopy(module).to(device)
+            model = torch.compile(placed, mode="max-autotune") if compiled else placed
+            source = torch.zeros(shape, dtype=torch.float32, device=device)
+            target = torch.empty_like(source)
+
+        def step() -> None:
+            with _running("cuda", shape), torch.cuda.stream(stream):
+                target.copy_(model(source))
+
+        step()  # Kernels are compiled and chosen here, which a graph cannot record.
+        launch = _captured(step, stream, shape) if graphed else step
+        return Bound(source.data_ptr(), target.data_ptr(), stream.cuda_stream, launch)
+
+    return Pipeline(cuda, shape, bind)
+
+
+def _device_and_stream(cuda: Cuda) -> tuple[torch.device, torch.cuda.Stream]:
+    """A stream of torch's own, since its allocator remembers streams for good."""
+    device = torch.device("cuda", cuda.ordinal)
+    return device, torch.cuda.Stream(device)
+
+
+def _captured(
+    step: Callable[[], None], stream: torch.cuda.Stream, shape: Shape
+) -> Callable[[], None]:
+    """`step` as a CUDA graph, unless it reads the GPU's results on the host."""
+    if _synchronises(step):
+        note = "The model waits for the GPU part-way, so it runs without a CUDA graph, more slowly."
+        warnings.warn(note, ToolkitWarning, stacklevel=2)
+        return step
+    graph = torch.cuda.CUDAGraph()
+    # The outer stream is restored even after a failed capture, which the inner one is not.
+    with _running("cuda", shape), torch.cuda.stream(stream):  # noqa: SIM117
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            step()
+
+    def replay(keeps_tensors_alive: object = step) -> None:
+        with torch.cuda.stream(stream):
+            graph.replay()
+
+    return replay
+
+
+def _synchronises(step: Callable[[], None]) -> bool:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return any("called a synchronizing" in str(warning.message) for warning in seen)
+
+
+@contextmanager
+def _running(device: str, shape: tuple[int, ...]) -> Iterator[None]:
+    try:
+        with torch.inference_mode(), true_fp32(device):
+            yield
+    except ToolkitError:
+        raise
+    except Exception as error:  # The user's own code may raise anything.
+        raise ToolkitError(
+            f"The model fails on a batch of {shape}: {first_line(error)}.\n"
+            "It must map (N, C, H, W) to the same shape. If its sides must be multiples "
+            "of a number, set that as its attribute `multiple`."
+        ) from error
 
 
 @contextmanager

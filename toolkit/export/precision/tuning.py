@@ -1,20 +1,22 @@
-"""Makes the graph for a reduced precision: fits a mix, verifies it and, for `auto`, races it."""
+"""Makes the program for a reduced precision: fits a mix, verifies it and, for `auto`, races it."""
 
+import dataclasses
 import statistics
 import time
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from msgspec.structs import replace
 
 from toolkit import parity, runtimes
 from toolkit.budget import Request, limits
-from toolkit.errors import ToolkitError, VerificationError, first_line
+from toolkit.errors import ToolkitError, ToolkitWarning, VerificationError, first_line
+from toolkit.export.building import build
 from toolkit.export.cases import Slices, verification_cases
-from toolkit.export.graph import export_graph
+from toolkit.export.precision import fusing
 from toolkit.export.precision.search import Fit, Search
-from toolkit.export.runners import cpu_runners, graph_runner, reference_of
+from toolkit.export.runners import cpu_runners, graph_runner, program_runner, reference_of
 from toolkit.export.target import Target
 from toolkit.models import Model
 from toolkit.progress import Progress
@@ -35,17 +37,17 @@ FEWEST_ROUNDS, MOST_ROUNDS, RACE_SECONDS = 5, 200, 2.0
 LISTED_LAYERS = 8
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Candidate:
     name: str
-    graph: bytes
+    program: Any
     spec: Spec
     fit: Fit
     run: parity.Run
 
 
 class Tuner:
-    """Makes a graph of `model` with the sizes that `spec` gives."""
+    """Makes a program of `model` with the sizes that `spec` gives."""
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class Tuner:
         self._cases["probe"] = parity.probe_input(spec)
         self._expected: dict[str, Batch] = {}
 
-    def run(self) -> tuple[bytes, Spec]:
+    def run(self) -> tuple[Any, Spec]:
         runtime, device = self._target.runtime, self._target.device
         if self._request.precision == "auto":
             assert runtime is not None and device is not None
@@ -74,10 +76,11 @@ class Tuner:
         # On a GPU, attention is fused only in fp16 or bf16.
         with_fp16 = (precision, device) == ("int8", "cuda")
         chosen = self._passing(("fp16", precision) if with_fp16 else (precision,))
-        return chosen.graph, chosen.spec
+        chosen = self._with_kernels(chosen)
+        return chosen.program, chosen.spec
 
     def _exact(self) -> _Candidate:
-        """Build the fp32 graph. Once it has passed, it stands in for the much slower module."""
+        """Build it in fp32. Once it has passed, it stands in for the much slower module."""
         exact = self._build((), Fit())
         self._expected = {case: exact.run(batch) for case, batch in self._cases.items()}
         case, output = next(iter(self._expected.items()))
@@ -85,7 +88,7 @@ class Tuner:
         parity.check(self._model.name, case, output, original, exact.spec, limits(exact.spec))
         return exact
 
-    def _fastest(self, runtime: str, device: str) -> tuple[bytes, Spec]:
+    def _fastest(self, runtime: str, device: str) -> tuple[Any, Spec]:
         backend = runtimes.backend(runtime)
         halves = [half for half in HALVES if half in backend.precisions(device)]
         ladders: list[Ladder] = [("fp16",), ("bf16",), ("int8",)]
@@ -95,7 +98,7 @@ class Tuner:
         for ladder in ladders:
             try:
                 runtimes.check_computes(runtime, device, ladder)
-                rival = self._passing(ladder, unlike=best)
+                rival = self._with_kernels(self._passing(ladder, unlike=best))
                 best_ms, rival_ms = self._race([best, rival])
             except ToolkitError as error:
                 trials[_name(ladder)] = Trial(_name(ladder), None, first_line(error))
@@ -108,10 +111,30 @@ class Tuner:
                 lost = f"{best.name} took {best_ms:.3g} ms beside it"
                 trials[rival.name] = Trial(rival.name, rival_ms, lost)
             del rival  # Its buffers.
-        assert best.spec.reduction is not None
         timed_on = f"{runtime} {backend.check(device)}"
-        reduction = replace(best.spec.reduction, timed_on=timed_on, trials=tuple(trials.values()))
-        return best.graph, replace(best.spec, reduction=reduction)
+        return best.program, _noting(best.spec, timed_on=timed_on, trials=tuple(trials.values()))
+
+    def _with_kernels(self, ordinary: _Candidate) -> _Candidate:
+        """The same mix on our kernels, if they run, pass and win. Its Spec says why not."""
+        if ordinary.spec.precision != "fp16":
+            return ordinary
+        found = fusing.obstacles(self._model.module, self._spec, self._target, ordinary.fit.layers)
+        unfused = {part: reason for part, reason in found.items() if reason}
+        if fused := tuple(part for part in found if part not in unfused):
+            try:
+                rival = self._build(("fp16",), ordinary.fit, fused)
+                self._verify(rival)
+                ordinary_ms, rival_ms = self._race([ordinary, rival])
+            except ToolkitError as error:
+                lost = first_line(error)
+                note = f"The fused kernels failed, so the ordinary layers are used: {lost}."
+                warnings.warn(note, ToolkitWarning, stacklevel=2)
+            else:
+                if ordinary_ms > rival_ms * WORTHWHILE:
+                    return dataclasses.replace(rival, spec=_noting(rival.spec, unfused=unfused))
+                lost = f"the kernels took {rival_ms:.3g} ms, against {ordinary_ms:.3g}"
+            unfused |= dict.fromkeys(fused, lost)
+        return dataclasses.replace(ordinary, spec=_noting(ordinary.spec, unfused=unfused))
 
     def _passing(self, ladder: Ladder, unlike: _Candidate | None = None) -> _Candidate:
         """Return a mix that passes on images that it has not seen, or raise the reason."""
@@ -137,23 +160,25 @@ class Tuner:
         cause = first_line(failure)
         raise VerificationError(f"{cause}.\nUse --precision auto or fp32, or a larger --max-error.")
 
-    def _build(self, ladder: Ladder, fit: Fit) -> _Candidate:
+    def _build(self, ladder: Ladder, fit: Fit, fused: tuple[str, ...] = ()) -> _Candidate:
         name, target = _name(ladder), self._target
-        self._progress(f"Building and verifying {name}", 0, None)
+        self._progress(f"Building and verifying {name}{' on fused kernels' * bool(fused)}", 0, None)
         reduction = Reduction(
             budget=self._budget,
             data_slices=len(self._slices.calibrate),
             layers=fit.layers,
             held_back=fit.reasons,
+            fused=fused,
         )
         precision = ladder[-1] if ladder else "fp32"
         spec = replace(self._spec, version=2, precision=precision, reduction=reduction)
-        graph, spec = export_graph(self._model.module, spec, for_cpu=target.for_cpu, mix=fit.mix)
+        program, spec = build(self._model, spec, target, fit.mix)
         if target.runtime is None or target.device is None:
-            run = next(iter(cpu_runners(graph, spec).values()))
+            run = next(iter(cpu_runners(program, spec).values()))
         else:
-            run = graph_runner(graph, spec, target.runtime, target.device)
-        return _Candidate(name, graph, spec, fit, run)
+            runner = graph_runner if target.product == "onnx" else program_runner
+            run = runner(program, spec, target.runtime, target.device)
+        return _Candidate(name, program, spec, fit, run)
 
     def _verify(self, candidate: _Candidate) -> None:
         name, budget = f"{self._model.name} in {candidate.name}", self._budget.times(VERIFIED_SHARE)
@@ -187,6 +212,11 @@ class Tuner:
             f"No layer of {name} can be in {precision} within {rms} RMS.\n{''.join(listed)}"
             "Use --precision auto or fp32, or a larger --max-error."
         )
+
+
+def _noting(spec: Spec, **facts: Any) -> Spec:
+    assert spec.reduction is not None
+    return replace(spec, reduction=replace(spec.reduction, **facts))
 
 
 def _name(ladder: Ladder) -> str:

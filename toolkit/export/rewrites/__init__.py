@@ -21,8 +21,10 @@ def rewrite(
     """Fix `model` at `shape`, if there is one, with the layers of `folded(model)` as in `mix`.
 
     Without `for_cpu`, only rewrites that suit every device apply. Without `mix`, all are exact.
+    The parts that the Spec's reduction calls `fused` get their kernels.
     """
     spec, network = model.spec, model.network
+    fused = spec.reduction.fused if spec.reduction else ()
     if shape is not None:
         spec = replace(spec, size=shape[2:], batch=shape[0])
     if mix or (shape is not None and _is_known(network)):
@@ -31,7 +33,9 @@ def rewrite(
             assign(network, mix or {})
             if isinstance(network, WaveletDFDSNet) and _is_known(network):
                 padded = shape and (shape[0], model.padded(shape[2]), model.padded(shape[3]))
-                network, applied = waveletdfds.rewrite(network, padded, for_cpu=for_cpu)
+                network, applied = waveletdfds.rewrite(
+                    network, padded, for_cpu=for_cpu, fused=fused
+                )
                 spec = replace(spec, rewrites=applied)
     if any(arithmetic.unsigned for arithmetic in (mix or {}).values()):
         spec = replace(spec, rewrites=(*spec.rewrites, UNSIGNED))

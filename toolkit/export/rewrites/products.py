@@ -1,7 +1,8 @@
 """Convolutions and linear layers in fp32, fp16, bf16 or int8. Each takes and gives float32.
 
-Exported, they become typed tensors between Casts, or symmetric Q/DQ pairs. Called in PyTorch, they
-round as that graph does and multiply in fp32, so any CPU can tell what a precision costs.
+Exported, they become typed tensors between Casts, or symmetric Q/DQ pairs. Called on a CPU, they
+round as that graph does and multiply in fp32, so any CPU can tell what a precision costs. On a GPU
+they multiply in fp16 or bf16.
 """
 
 from collections.abc import Mapping
@@ -42,6 +43,11 @@ Mix = Mapping[str, Arithmetic]
 """The layers that are not fp32, by their names in the network."""
 
 
+def halves(layers: Mapping[str, Precision]) -> Mix:
+    """The mix for a GPU that has these layers in fp16 or bf16, and no int8."""
+    return {name: Arithmetic(half, attention=half) for name, half in layers.items()}
+
+
 def layers_of(network: nn.Module) -> dict[str, Layer]:
     """The layers that can be reduced. A subclass or a hook may compute something else."""
     return {
@@ -80,7 +86,7 @@ def lower(x: Tensor, precision: Precision) -> Tensor:
     if precision not in DTYPES:
         return x
     x = x.to(DTYPES[precision])
-    return x if torch.onnx.is_in_onnx_export() else x.float()
+    return x.float() if x.is_cpu and not torch.onnx.is_in_onnx_export() else x
 
 
 def constant(value: Tensor) -> nn.Parameter:

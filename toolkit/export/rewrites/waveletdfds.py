@@ -1,5 +1,6 @@
 """The rewrites of WaveletDFDS-Net."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -27,11 +28,23 @@ def fold(network: nn.Module) -> None:
 
 
 def rewrite(
-    network: WaveletDFDSNet, shape: tuple[int, int, int] | None, *, for_cpu: bool
+    network: WaveletDFDSNet,
+    shape: tuple[int, int, int] | None,
+    *,
+    for_cpu: bool,
+    fused: Collection[str] = (),
 ) -> tuple[nn.Module, tuple[str, ...]]:
-    """Use up a folded `network`. Return a module for this (N, H, W), or any, and its rewrites."""
-    blocks = _swin_blocks(network)
-    applied = ["folded norms"] if blocks else []
+    """Use up a folded `network`. Return a module for this (N, H, W), or any, and its rewrites.
+
+    The parts in `fused` get Triton kernels, which needs a shape.
+    """
+    applied = ["folded norms"] if _swin_blocks(network) else []
+    stages = [
+        stage
+        for name, stage in network.stages.named_children()
+        if isinstance(stage, Stage) and stage.swins and f"stages.{name}.swins" not in fused
+    ]
+    blocks = [block for stage in stages for block in _swin_blocks(stage)]
     if any(arithmetic_of(block.attn.qkv).attention in HALVES for block in blocks):
         applied.append("fusable attention")
     if shape is None:
@@ -49,10 +62,13 @@ def rewrite(
             if any(isinstance(m, form) for m in tables.modules())
         ]
         return tables, (*applied, GROUPS)
-    for stage in network.stages:
-        assert isinstance(stage, Stage)
-        if stage.swins:
-            stage.swins = nn.Sequential(WindowedBlocks(stage.swins, bands))
+    for stage in stages:
+        stage.swins = nn.Sequential(WindowedBlocks(stage.swins, bands))
+    if fused:
+        from toolkit.export.rewrites.fused import fuse
+
+        fuse(network, fused)
+        applied.append("fused kernels")
     return network, tuple(applied)
 
 

@@ -1,0 +1,217 @@
+"""When the kernels are used, on a stand-in for the GPU."""
+
+import copy
+import json
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from msgspec.structs import replace
+from typer.testing import CliRunner
+
+import toolkit
+from fake_gpu import FakeGpu
+from helpers import assert_within, contract, reference, save_checkpoint, tiny_network
+from toolkit import ToolkitError, ToolkitWarning, kernels
+from toolkit.bench import worker
+from toolkit.cli.evidence import kernel_notes
+from toolkit.cli.main import app
+from toolkit.export import building, cases, plugin
+from toolkit.export.precision import tuning
+from toolkit.export.rewrites import rewrite
+from toolkit.export.rewrites.products import halves, layers_of
+from toolkit.images.phantom import phantom
+from toolkit.runtimes import torch as torch_runtime
+
+pytest.importorskip("triton")
+
+from toolkit.kernels.launch import Launch
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+IMAGE = phantom((1, 1, 16, 16), 9)
+SHAPE = {"width": 32, "nc": 0, "nt": 1}
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, tmp_path):
+    """The interpreter is slow, so times are given, and there are few images."""
+    times = {True: 1, False: 2}
+    monkeypatch.setenv("TOOLKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(
+        tuning.Tuner, "_race", lambda _, runs: [times[bool(c.spec.reduction.fused)] for c in runs]
+    )
+    for name, value in {"SCENES": 1, "STUDY_SIDE": 32, "CALIBRATION_SEEDS": range(2)}.items():
+        monkeypatch.setattr(cases, name, value)
+    return times
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_checkpoint(tmp_path / "m.safetensors", tiny_network(**SHAPE), **SHAPE)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    FakeGpu(monkeypatch).with_torch()
+    seen, run = [], Launch.run
+    monkeypatch.setattr(Launch, "run", lambda self: seen.append(self) or run(self))
+    return seen
+
+
+def in_fp16(model, launches, precision="fp16"):
+    """Return how the model ran, and how many kernels one image took."""
+    options = {"runtime": "torch", "device": "cuda", "precision": precision, "max_error": 5}
+    denoise = toolkit.load(model, **options)
+    reduction = denoise.prepare(16, 16).reduction
+    launches.clear()
+    assert_within(denoise(IMAGE), reference(model, IMAGE), 5)
+    return reduction, len(launches)
+
+
+def test_kernels_that_pass_and_win_are_used_and_remembered(model, launches, monkeypatch):
+    reduction, count = in_fp16(model, launches, "auto")
+    assert (len(reduction.fused), reduction.unfused, count) == (8, {}, 8)
+    monkeypatch.delattr(tuning, "Tuner")
+    assert in_fp16(model, launches, "auto") == (reduction, 8)
+
+
+def test_kernels_that_lose_are_not_used(model, launches, quick):
+    quick[True] = 3
+    reduction, count = in_fp16(model, launches)
+    assert (reduction.fused, count) == ((), 0)
+    assert set(reduction.unfused.values()) == {"the kernels took 3 ms, against 2"}
+
+
+@pytest.mark.parametrize("fault", ["failed verification", "no compiler"])
+def test_kernels_that_are_wrong_or_broken_are_not_used(model, launches, monkeypatch, fault):
+    def run(self):
+        if fault == "no compiler":
+            raise RuntimeError(fault)
+        return self.arguments[-1].fill_(0.5)
+
+    monkeypatch.setattr(Launch, "run", run)
+    with pytest.warns(ToolkitWarning, match=f"ordinary layers are used.*{fault}"):
+        reduction, _ = in_fp16(model, launches)
+    assert not reduction.fused and fault in reduction.unfused["head"]
+
+
+def test_the_output_says_why_a_network_has_no_kernels(tiny, model, launches, monkeypatch):
+    (note,) = kernel_notes(in_fp16(tiny, launches)[0])
+    assert note.startswith("Ordinary layers in head, stages.0.convs.0,")
+    assert note.endswith("tail: the kernels cover widths 32 and 64, not 8.")
+    monkeypatch.setattr(kernels, "OLDEST_CAPABILITY", 9.0)
+    assert "capability 9.0, not 8.9" in kernel_notes(in_fp16(model, launches)[0])[0]
+
+
+@pytest.mark.parametrize("verdict", ["wins", "loses", "wrong", "absent"])
+def test_an_engine_holds_the_plugin_only_if_it_ran_passed_and_won(
+    model, quick, verdict, monkeypatch, tmp_path
+):
+    trt = pytest.importorskip("tensorrt_rtx")
+    gpu = FakeGpu(monkeypatch).with_tensorrt()
+    quick[True] = 3 if verdict == "loses" else 1
+    if verdict != "absent":
+        monkeypatch.setattr(trt, "QuickPluginCreationRequest", None, raising=False)
+    # Here a plan is its graph, so that it shows whether it has the plugin.
+    monkeypatch.setattr(building, "build_plan", lambda graph, spec: graph)
+
+    def compute(batch):
+        wrong = verdict == "wrong" and b"swin_block" in gpu.engines[-1].plan
+        return reference(model, batch) + 3 * wrong
+
+    gpu.compute = compute
+    with warnings.catch_warnings(record=True) as seen:
+        spec = toolkit.export_model(model, tmp_path / "m.engine", res=16, precision="fp16").spec
+    assert spec.engine.status == "verified"
+    assert (b"swin_block" in (tmp_path / "m.engine").read_bytes()) == (verdict == "wins")
+    assert len(spec.reduction.fused) == 3 * (verdict == "wins")
+    assert bool(spec.reduction.unfused) == (verdict != "wins")
+    assert any("kernels failed" in str(w.message) for w in seen) == (verdict == "wrong")
+    if verdict == "wins":
+        assert "fixed size" in plugin.obstacle(replace(spec, size=None))
+
+
+def test_off_the_cpu_reduced_layers_multiply_in_fp16_and_no_tensor_stays_behind():
+    model = contract(tiny_network())
+    mix = halves(dict.fromkeys(list(layers_of(model.network))[::2], "fp16"))
+    module = copy.deepcopy(rewrite(model, (2, 1, 20, 40), for_cpu=False, mix=mix))
+    products = []
+
+    class Products(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            if any(name in str(function) for name in ("mm", "convolution")):
+                products.append({x.dtype for x in arguments if torch.is_tensor(x)})
+            return function(*arguments, **options or {})
+
+    with Products():
+        output = module.to("meta")(torch.empty(2, 1, 20, 40, device="meta"))
+    assert output.dtype == torch.float32
+    assert set(map(frozenset, products)) == {frozenset([torch.half]), frozenset([torch.float])}
+
+
+def test_a_model_is_captured_unless_it_waits_for_the_gpu(monkeypatch):
+    names = ("stream", "graph", "CUDAGraph", "get_sync_debug_mode", "set_sync_debug_mode")
+    cuda = {name: mock.create_autospec(getattr(torch.cuda, name)) for name in names}
+    for name, stand_in in cuda.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    cuda["stream"].return_value = mock.MagicMock()
+    step = mock.Mock()
+    torch_runtime._captured(step, "stream", (1, 1, 16, 16))()
+    assert (step.call_count, cuda["CUDAGraph"].return_value.replay.call_count) == (2, 1)
+    step.side_effect = lambda: warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+    with pytest.warns(ToolkitWarning, match="without a CUDA graph"):
+        assert torch_runtime._captured(step, "stream", (1, 1, 16, 16)) is step
+
+
+def test_a_gpu_benchmark_has_its_baselines_and_outlives_a_failure(tiny, monkeypatch, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    gpu = FakeGpu(monkeypatch, lambda batch: reference(tiny, batch)).with_tensorrt().with_torch()
+    nvml = mock.create_autospec(pytest.importorskip("pynvml"))
+    nvml.nvmlDeviceGetMemoryInfo = lambda _: SimpleNamespace(
+        used=2**20 * (50 + 400 * ("cuDevicePrimaryCtxRetain" in gpu.calls))
+        + sum(getattr(block, "nbytes", 0) for block in gpu.held.values())
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.setattr(worker, "GPU_WARM_UP_SECONDS", 0.01)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=RuntimeError("no compiler")))
+
+    def in_this_process(command, **options):
+        gpu.calls.clear()
+        try:
+            worker.main(command[-2], Path(command[-1]))
+        except ToolkitError as error:
+            return SimpleNamespace(returncode=1, stderr=str(error).splitlines()[0])
+        return SimpleNamespace(returncode=0)
+
+    monkeypatch.setattr(
+        "toolkit.bench.runner.subprocess",
+        SimpleNamespace(run=in_this_process, TimeoutExpired=subprocess.TimeoutExpired),
+    )
+    words = f"bench {tiny} --res 16 --runs 3 --device cuda --precision fp16 --max-error 5 --json"
+    done = CliRunner().invoke(app, [*words.split(), str(tmp_path / "r.json")])
+    assert done.exit_code == 1
+    found = json.loads((tmp_path / "r.json").read_text())["models"][0]["cases"]
+    assert {
+        (c["runtime"], c["variant"], c["precision"], c["compiled"]): c["status"] for c in found
+    } == {
+        **{
+            (runtime, variant, precision, False): "ok"
+            for runtime in ("torch", "tensorrt")
+            for variant in ("plain", "ours")
+            for precision in ("fp32", "fp16")
+        },
+        ("torch", "plain", "fp16", True): "failed",
+        ("onnxruntime", "plain", "fp32", False): "not run",
+        ("onnxruntime", "ours", "fp32", False): "not run",
+    }
+    fastest = min(c["device_ms"] for c in found if c["variant"] == "plain" and c["device_ms"])
+    for case in (case for case in found if case["status"] == "ok"):
+        assert case["device_speedup"] == fastest / case["device_ms"]
+        assert case["context_mib"] == 400 and 0 < case["device_mib"] < 1
+        assert case["device_ms"] == 2

@@ -1,0 +1,73 @@
+"""One case of a benchmark, as its own process gets it and reports on it."""
+
+import dataclasses
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from toolkit.budget import Request
+from toolkit.denoiser import Denoiser
+from toolkit.export.engine import build_plan
+from toolkit.export.programs import make_for_shape
+from toolkit.export.target import Target
+from toolkit.models import Model, Range, resolve
+from toolkit.progress import Progress
+from toolkit.spec import Shape, Spec
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """`program` is the file of the graph or plan to load. Without one, the model itself runs."""
+
+    model: str
+    weights: str | None
+    range: Range | None
+    spec: Spec
+    shape: Shape
+    runs: int
+    folder: str
+    program: str | None = None
+    runtime: str = "torch"
+    device: str = "cpu"
+    plain: bool = False
+    compiled: bool = False
+    precision: str = "fp32"
+    max_error: float | None = None
+
+    @property
+    def request(self) -> Request:
+        return Request(self.precision, self.max_error) if self.max_error else Request()
+
+    def resolve(self) -> Model:
+        model = resolve(self.model, self.weights, self.range, allow_untrained=True)
+        # What is tuned for the user's own code may be cached for the length of one benchmark.
+        return dataclasses.replace(model, fingerprint=model.fingerprint or self.folder)
+
+
+class Timing(Struct, frozen=True):
+    """Times are per image."""
+
+    latencies_ms: list[float]
+    peak_mib: float | None
+    device_ms: list[float] = []
+    device_mib: float | None = None
+    context_mib: float | None = None
+
+
+def prepare(job: Job, model: Model, progress: Progress) -> Spec:
+    """Do the slow work, so that the timed process holds only what running needs."""
+    if job.program is None:
+        denoiser = Denoiser(model, job.runtime, job.device, progress, job.request)
+        return denoiser.prepare(*job.shape[2:])
+    if job.plain:
+        from toolkit.bench import plain
+        from toolkit.export.graph import trace
+
+        spec = replace(model.spec, batch=job.shape[0], size=job.shape[2:])
+        program = trace(plain.module(model.module, spec, job.precision)).SerializeToString()
+        program = build_plan(program, spec) if job.runtime == "tensorrt" else program
+    else:
+        target = Target.at(job.shape, job.runtime, job.device)
+        program, spec = make_for_shape(model, job.shape, target, job.request, progress)
+    Path(job.program).write_bytes(program)
+    return spec

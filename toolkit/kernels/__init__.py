@@ -1,0 +1,28 @@
+"""Fused fp16 Triton kernels on (N, H, W, C) maps. They have run only in Triton's interpreter.
+
+This module says what they cover, and does not import Triton.
+"""
+
+from importlib import metadata, util
+
+WIDTHS = (32, 64)
+HEAD_SIZES = (8, 16)
+# Before Ampere, Triton uses no tensor cores and runs out of registers.
+OLDEST_CAPABILITY = 8.0
+
+
+def triton_version() -> str | None:
+    """Its distribution has several names."""
+    if util.find_spec("triton") is None:
+        return None
+    names = ("triton", "pytorch-triton", "triton-windows")
+    return next((d.version for n in names for d in metadata.distributions(name=n)), "unknown")
+
+
+def obstacle(capability: str) -> str | None:
+    """Why the kernels cannot run on such a GPU here, unless they can."""
+    if triton_version() is None:
+        return "Triton is not installed"
+    if float(capability) < OLDEST_CAPABILITY:
+        return f"the kernels need compute capability {OLDEST_CAPABILITY}, not {capability}"
+    return None
