@@ -13,12 +13,14 @@ demo: .venv/.demo
 		--model demo/ct-dfds.onnx --preview demo/before-after.png
 	$(BIN)/toolkit bench --res 512
 
+# Two test processes of one thread each, which keep the memory that they free.
 test: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000 \
+		$(BIN)/pytest -n 2 --dist loadfile
 
 # Installs nothing: it uses .venv if there is one, and otherwise PYTHON with what that has.
 # The tests get 150 s and the benchmark 300 s, and neither's failure stops the other.

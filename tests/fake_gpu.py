@@ -103,6 +103,41 @@ class FakeGpu:
         self.monkeypatch.setattr(torch.cuda, "stream", in_order)
         return self
 
+    def with_onnxruntime(self):
+        """Real `sessions` on the CPU, which run when their stream gets to them."""
+        import onnxruntime as ort
+
+        gpu, self.sessions = self, []
+
+        class Session(ort.InferenceSession):
+            def __init__(self, graph, options, providers, **more):
+                ((self.provider, self.settings),) = providers
+                on_cpu = ["CPUExecutionProvider"]
+                if self.provider not in on_cpu:
+                    assert (
+                        options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
+                    )
+                    options.add_session_config_entry("session.disable_cpu_ep_fallback", "0")
+                    gpu.sessions.append(self)
+                super().__init__(graph, options, on_cpu, **more)
+
+            def get_providers(self):
+                return [self.provider]
+
+            def run_with_iobinding(self, binding, options):
+                assert (
+                    options.get_run_config_entry("disable_synchronize_execution_providers") == "1"
+                )
+                work = partial(super().run_with_iobinding, binding)
+                gpu.queue(int(self.settings["user_compute_stream"]), work)
+
+        host = ort.OrtDevice.make("cpu", 0)
+        self.monkeypatch.setattr(ort.OrtDevice, "make", lambda *place: host)
+        self.monkeypatch.setattr(ort, "InferenceSession", Session)
+        providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+        self.monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
+        return self
+
     def array(self, values, stream=None, **facts):
         """A device array of another library. `values` shows its memory as it is now."""
         values = np.array(values)

@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 
 import toolkit
 from fake_gpu import FakeGpu
-from toolkit import ToolkitError, ToolkitWarning
+from helpers import max_error, reference
+from toolkit import ToolkitError, ToolkitWarning, VerificationError
 from toolkit.denoiser import Denoiser
 from toolkit.gpu import arrays
 from toolkit.gpu.pipeline import IN_FLIGHT
@@ -211,6 +212,21 @@ def test_arrays_that_would_be_misread_are_refused(gpu, tiny_onnx):
         toolkit.load(tiny_onnx)(good)
     denoise.wait()
     assert_array_equal(good.values, IMAGES)
+
+
+def test_onnxruntime_is_bound_to_our_buffers_and_stream_at_a_fixed_size(
+    monkeypatch, tiny, tiny_onnx
+):
+    pytest.importorskip("onnxruntime")
+    gpu = FakeGpu(monkeypatch).with_onnxruntime()
+    output = toolkit.load(tiny_onnx, runtime="onnxruntime", device="cuda")(IMAGES)
+    assert max_error(output[:, None], reference(tiny, IMAGES[:, None])) < 0.05
+    assert gpu.sessions[-1].settings["use_tf32"] == "0"
+    assert gpu.sessions[-1].get_inputs()[0].shape == [1, 1, 16, 24]
+    # A file that was verified on a CPU is verified again on the GPU.
+    monkeypatch.setattr(gpu, "cuMemcpyAsync", lambda *arguments: None)
+    with pytest.raises(VerificationError):
+        toolkit.load(tiny_onnx, runtime="onnxruntime", device="cuda").prepare(17, 17)
 
 
 def test_each_librarys_stream_is_understood():

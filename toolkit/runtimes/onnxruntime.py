@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, redirect_stdout
@@ -113,9 +114,15 @@ def _explained(shape: tuple[int, ...]) -> Iterator[None]:
         yield
     except Exception as error:  # Its errors share no base class.
         raise ToolkitError(
-            f"ONNX Runtime cannot run the graph on {shape}: {first_line(error)}.\n"
+            f"ONNX Runtime cannot run the graph on {shape}: {_cause(error)}.\n"
             "Export it for that size with --res."
         ) from error
+
+
+def _cause(error: Exception) -> str:
+    """It buries CUDA's faults among C++ signatures and the machine's name."""
+    fault = re.search(r"CU\w+ failure [^;]*[^; ]", str(error))
+    return fault[0] if fault else first_line(error)
 
 
 def _cpu_session(graph: bytes, threads: int) -> Any:
@@ -147,7 +154,7 @@ def _session(graph: bytes, options: Any, device: str, settings: dict[str, int]) 
         return ort.InferenceSession(graph, options, [provider], enable_fallback=False)
     except Exception as error:  # As above.
         raise (UnavailableError if device == "cuda" else ToolkitError)(
-            f"ONNX Runtime cannot load the graph on {device}: {first_line(error)}.\n"
+            f"ONNX Runtime cannot load the graph on {device}: {_cause(error)}.\n"
             "Run `toolkit doctor`, or choose another runtime."
         ) from error
 

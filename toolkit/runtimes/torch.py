@@ -3,7 +3,8 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,17 +51,19 @@ class Eager:
 def on_gpu(module: nn.Module, shape: Shape, *, graphed: bool, compiled: bool = False) -> Pipeline:
     """Run a copy of `module`: with `graphed` in a CUDA graph, with `compiled` by torch.compile."""
     cuda = Cuda()
+    # The compiler of torch 2.11 reads an older switch for TF32, which fails once ours is set.
+    running = partial(_running, "cuda", shape, without_tf32=not compiled)
 
     def bind() -> Bound:
         device, stream = _device_and_stream(cuda)
-        with _running("cuda", shape), torch.cuda.stream(stream):
+        with running(), torch.cuda.stream(stream):
             placed = copy.deepcopy(module).to(device)
             model = torch.compile(placed, mode="max-autotune") if compiled else placed
             source = torch.zeros(shape, dtype=torch.float32, device=device)
             target = torch.empty_like(source)
 
         def step() -> None:
-            with _running("cuda", shape), torch.cuda.stream(stream):
+            with running(), torch.cuda.stream(stream):
                 target.copy_(model(source))
 
         step()  # Kernels are compiled and chosen here, which a graph cannot record.
@@ -109,9 +112,9 @@ def _synchronises(step: Callable[[], None]) -> bool:
 
 
 @contextmanager
-def _running(device: str, shape: tuple[int, ...]) -> Iterator[None]:
+def _running(device: str, shape: tuple[int, ...], *, without_tf32: bool = True) -> Iterator[None]:
     try:
-        with torch.inference_mode(), true_fp32(device):
+        with torch.inference_mode(), true_fp32(device) if without_tf32 else nullcontext():
             yield
     except ToolkitError:
         raise
