@@ -64,7 +64,7 @@ class FakeGpu:
         self.held, self.freed, self.owners = {}, [], {}
         self.queues, self.done, self.events = defaultdict(list), defaultdict(int), {}
         self.capturing, self.clock, self.engines = {}, 0, []
-        self.monkeypatch = monkeypatch
+        self.monkeypatch, self.eagerness = monkeypatch, 0.1
         runtime = SimpleNamespace(
             cudaGetDeviceCount=lambda: (0, 1),
             cudaGetDevice=lambda: (0, 0),
@@ -166,7 +166,7 @@ class FakeGpu:
 
     def advance(self):
         busy = [stream for stream, work in self.queues.items() if self.done[stream] < len(work)]
-        if busy and self.random.random() < 0.1:
+        if busy and self.random.random() < self.eagerness:
             stream = self.random.choice(busy)
             self.run_until(stream, self.done[stream] + 1)
 

@@ -87,17 +87,20 @@ def test_threads_share_a_denoiser_and_get_their_contexts_back(gpu):
 
 
 def test_closing_frees_everything_without_the_collector_even_part_way(gpu):
+    gpu.eagerness = 0
     gc.disable()
     try:
         with load() as denoise:
             outputs = denoise.stream(IMAGES, len(IMAGES), 16, 24)
             next(outputs)
             del outputs
-            denoise.enqueue(out := gpu.array(IMAGES), out)
+            denoise.enqueue(out := gpu.array(IMAGES[..., :16]), out)
     finally:
         gc.enable()
     assert not gpu.held
-    assert_array_equal(out.values, flip(IMAGES))
+    for stream in list(gpu.queues):
+        gpu.cuStreamSynchronize(stream)  # This fails on work that outlived its memory.
+    assert_array_equal(out.values, flip(IMAGES[..., :16]))
 
 
 def test_every_failed_call_is_reported_and_leaks_nothing(gpu):
