@@ -209,7 +209,7 @@ class TestOnAStandIn:
 
     def test_auto_on_cuda_builds_an_engine_for_each_candidate(self, gpu, user_models):
         name = f"{user_models}:Small"
-        gpu.compute = Eager(resolve(name, None, (-1024, 3071)).module).run
+        gpu.compute = Eager(resolve(name, {"range": (-1024, 3071)}).module).run
         denoise = toolkit.load(name, range=(-1024, 3071), device="cuda", precision="auto")
         reduction = denoise.prepare(32, 32).reduction
         assert reduction.timed_on.endswith("Fake GPU")

@@ -23,8 +23,8 @@ from toolkit.cli.evidence import kernel_notes
 from toolkit.cli.main import app
 from toolkit.export import building, cases, plugin
 from toolkit.export.precision import tuning
-from toolkit.export.rewrites import rewrite
 from toolkit.export.rewrites.products import halves, layers_of
+from toolkit.export.rewriting import rewrite
 from toolkit.images.phantom import phantom
 from toolkit.runtimes import torch as torch_runtime
 

@@ -29,7 +29,7 @@ def test_foreign_weights_load_with_the_usual_prefixes(tmp_path, user_models, pre
     state = classes.Conv().state_dict()
     saved = {prefix + name: tensor for name, tensor in state.items()}
     torch.save({wrapper: saved, "epoch": 3} if wrapper else saved, tmp_path / "w.pth")
-    model = resolve(f"{user_models}:Conv", tmp_path / "w.pth", RANGE)
+    model = resolve(f"{user_models}:Conv", {"weights": tmp_path / "w.pth", "range": RANGE})
     torch.testing.assert_close(model.module.network.state_dict(), state)
     assert model.spec.network == "user_models.py:Conv"
 
@@ -37,7 +37,7 @@ def test_foreign_weights_load_with_the_usual_prefixes(tmp_path, user_models, pre
 def test_a_missing_extra_or_misshapen_tensor_is_named(tmp_path, user_models):
     torch.save({"conv.weight": torch.zeros(2), "other": torch.zeros(1)}, tmp_path / "w.pth")
     with pytest.raises(ToolkitError) as error:
-        resolve(f"{user_models}:Conv", tmp_path / "w.pth", RANGE)
+        resolve(f"{user_models}:Conv", {"weights": tmp_path / "w.pth", "range": RANGE})
     for fact in ("missing: conv.bias", "unexpected: other", "conv.weight is [2], not [1, 1, 3, 3]"):
         assert fact in str(error.value)
 
@@ -49,7 +49,7 @@ def test_pickled_code_is_never_run(tmp_path):
 
     torch.save({"w": MakesFolder()}, tmp_path / "w.pth")
     with pytest.raises(ToolkitError, match="more than tensors"):
-        resolve("waveletdfds", tmp_path / "w.pth", RANGE)
+        resolve("waveletdfds", {"weights": tmp_path / "w.pth", "range": RANGE})
     assert not (tmp_path / "ran").exists()
 
 
@@ -63,13 +63,13 @@ def test_one_flipped_bit_in_a_checkpoint_is_noticed(tmp_path):
 
 
 def test_our_checkpoint_brings_its_own_arguments_and_range(tiny):
-    assert resolve("waveletdfds", tiny).spec == resolve(tiny).spec
+    assert resolve("waveletdfds", {"weights": tiny}).spec == resolve(tiny).spec
 
 
 def test_what_would_have_to_be_guessed_or_ignored_is_refused(tmp_path, user_models, tiny):
     foreign = tmp_path / "w.safetensors"
     safetensors.torch.save_file(classes.Conv().state_dict(), foreign)
-    for arguments, message in [
+    for (model, *values), message in [
         (("ct-dfd",), r"not a model.\n.*\(ct-dfds"),
         (("waveletdfds",), "Add --weights"),
         ((f"{user_models}:Conv", None, RANGE), "Add --weights"),
@@ -81,7 +81,7 @@ def test_what_would_have_to_be_guessed_or_ignored_is_refused(tmp_path, user_mode
         (("absent.onnx",), "no file absent.onnx"),
     ]:
         with pytest.raises(ToolkitError, match=message):
-            resolve(*arguments)
+            resolve(model, dict(zip(("weights", "range"), values, strict=False)))
 
 
 def test_a_spec_from_a_newer_release_or_with_a_wrong_field_is_refused(tiny):

@@ -38,7 +38,7 @@ def export(user_models, tmp_path):
 @pytest.fixture
 def original(user_models):
     def run(name, images=UNSEEN, range=RANGE):
-        return Eager(resolve(f"{user_models}:{name}", None, range).module).run(images)
+        return Eager(resolve(f"{user_models}:{name}", {"range": range}).module).run(images)
 
     return run
 

@@ -11,8 +11,8 @@ from helpers import contract, max_error, needs, tiny_network
 from toolkit.export.graph import export_graph
 from toolkit.export.precision.simulate import FORMATS, simulated
 from toolkit.export.precision.survey import survey
-from toolkit.export.rewrites import folded, rewrite
 from toolkit.export.rewrites.products import Arithmetic
+from toolkit.export.rewriting import folded, rewrite
 from toolkit.export.runners import cpu_runners, graph_runner
 from toolkit.images.scenes import scene
 from toolkit.runtimes import openvino

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Self, overload
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,33 +18,34 @@ from toolkit.budget import Request
 from toolkit.errors import ToolkitError
 from toolkit.export import admission, specialise
 from toolkit.export.target import Target
-from toolkit.files import PathLike
 from toolkit.gpu import arrays
 from toolkit.gpu.driver import Cuda
 from toolkit.gpu.pipeline import IN_FLIGHT, Pipeline
-from toolkit.models import Model, Range, rebuild_step, resolve
+from toolkit.models import Model, Source, rebuild_step, resolve
+from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch, Runtime, tensorrt
 from toolkit.runtimes.lanes import lane_count, submit_side_by_side
-from toolkit.spec import Shape, Spec
+from toolkit.spec import PADDING_BELOW_HU, Shape, Spec
 
 # Each holds its own buffers.
 LOADED_SHAPES = 3
+# An image without a unit is on another scale if this share of it is so far beyond the range.
+MOST_BEYOND, FAR = 0.01, 1
 
 _Round = tuple[list[int], Callable[[], list[Batch]]]
 """The numbers of some images, and what waits for their batches."""
 
 
 def load(
-    model: PathLike = DEFAULT_MODEL,
+    model: Source = DEFAULT_MODEL,
     *,
     runtime: str | None = None,
     device: str | None = None,
     precision: str | None = None,
     max_error: float | None = None,
-    weights: PathLike | None = None,
-    range: Range | None = None,
     progress: Progress = silent,
+    **options: Unpack[Options],
 ) -> "Denoiser":
     """Load `model` on the fastest runtime for `device`: the CPU, unless it is an engine.
 
@@ -52,7 +53,7 @@ def load(
     `max_error`, the RMS in the model's unit, of the original module.
     """
     request = Request(precision, max_error)
-    return Denoiser(resolve(model, weights, range), runtime, device, progress, request)
+    return Denoiser(resolve(model, options), runtime, device, progress, request)
 
 
 class Denoiser:
@@ -238,11 +239,24 @@ class Denoiser:
                 f"Slice {number} of the input holds NaN or infinite values.\n"
                 f"Replace them, for example with -2000, which counts as padding."
             )
+        if self.spec.unit is None:
+            self._check_scale(number, pixels)
         return pixels
+
+    def _check_scale(self, number: int, pixels: Batch) -> None:
+        """Values beyond the range pass through, so 0 to 255 would come back as it went in."""
+        low, high = self.spec.range
+        beyond = (pixels > high + FAR) | ((pixels < low - FAR) & (pixels >= PADDING_BELOW_HU))
+        if beyond.mean() > MOST_BEYOND:
+            raise ToolkitError(
+                f"{self.name} takes values from 0 to 1, but slice {number} goes from "
+                f"{pixels.min():g} to {pixels.max():g}.\nScale it first, or give --range LO HI: "
+                "the values that it should see as 0 and 1."
+            )
 
     def _lanes(self, shape: Shape, count: int) -> int:
         self.spec.check_size(shape[2], shape[3], self.name)
-        if self.device != "cpu" or self.runtime == "torch":
+        if self.device != "cpu" or self.runtime in ("torch", "numpy"):
             return 1
         return lane_count(count // shape[0], math.prod(shape))
 

@@ -1,8 +1,10 @@
 """Scores models on paired slices."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 
@@ -10,7 +12,8 @@ from toolkit.denoiser import load
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike
 from toolkit.images.pairs import Pairs, read_pairs
-from toolkit.models import Range, as_list
+from toolkit.models import Source, share_options
+from toolkit.networks.options import Options, Range
 from toolkit.progress import Progress, silent
 from toolkit.quality.metrics import ABDOMEN_WINDOW, Scores, score
 from toolkit.runtimes import Batch
@@ -30,7 +33,7 @@ class Evaluation:
 
 
 def evaluate(
-    models: PathLike | Sequence[PathLike],
+    models: "Source | Sequence[Source]",
     data: PathLike,
     *,
     window: Range = ABDOMEN_WINDOW,
@@ -38,39 +41,38 @@ def evaluate(
     device: str | None = None,
     precision: str | None = None,
     max_error: float | None = None,
-    weights: PathLike | None = None,
-    range: Range | None = None,
     progress: Progress = silent,
+    **options: Unpack[Options],
 ) -> list[Evaluation]:
     """Score the low-dose input, then each model, against the full dose inside `window`."""
     if not is_range(*window):
         raise ToolkitError(f"The window {window} is empty.\nGive --window LO HI with LO < HI.")
-    names = as_list(models)
+    sources = share_options(models, options)
     patients = read_pairs(Path(data))
     denoisers = [
         load(
-            name,
+            source,
             runtime=runtime,
             device=device,
             precision=precision,
             max_error=max_error,
-            weights=weights,
-            range=range,
             progress=progress,
+            **own,
         )
-        for name in names
+        for source, own in sources
     ]
     for denoiser in denoisers:
         denoiser.spec.check_hu(denoiser.name)
     rows = []
-    for name, denoiser in zip(names, denoisers, strict=True):
+    for (source, _), denoiser in zip(sources, denoisers, strict=True):
+        name = str(source) if isinstance(source, str | os.PathLike) else denoiser.name
         with denoiser:
             for patient in patients:
                 outputs: list[Batch] = []
                 for image in patient.low:
                     progress(f"{denoiser.name} on {patient.name}", len(outputs), len(patient.low))
                     outputs.append(denoiser(image))
-                rows.append(_row(str(name), patient, outputs, window))
+                rows.append(_row(name, patient, outputs, window))
     return [_row(NO_MODEL, patient, list(patient.low), window) for patient in patients] + rows
 
 

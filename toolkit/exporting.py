@@ -1,10 +1,12 @@
 """Writes an ONNX file or an engine. It gets its name only after it has passed verification."""
 
 import hashlib
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Unpack
 
+import numpy as np
 import onnx
 from msgspec.structs import replace
 
@@ -17,13 +19,16 @@ from toolkit.export.programs import make_program
 from toolkit.export.runners import reference_of
 from toolkit.export.target import Target
 from toolkit.files import PathLike, refuse_existing, staged
-from toolkit.models import Model, Range, resolve
+from toolkit.models import Model, Source, resolve
+from toolkit.networks import BASELINES
+from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import nvidia
-from toolkit.spec import Engine, Size, Spec, as_size
+from toolkit.spec import MAX_SIDE, Engine, Size, Spec, as_size
 
 # 64 slices of 512x512.
 MAX_BATCH_PIXELS = 2**24
+LARGEST_MIN_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Exported:
 
 
 def export_model(
-    model: PathLike = DEFAULT_MODEL,
+    model: Source = DEFAULT_MODEL,
     output: PathLike | None = None,
     *,
     res: int | Size | None = None,
@@ -42,9 +47,8 @@ def export_model(
     precision: str | None = None,
     max_error: float | None = None,
     data: PathLike | None = None,
-    weights: PathLike | None = None,
-    range: Range | None = None,
     progress: Progress = silent,
+    **options: Unpack[Options],
 ) -> Exported:
     """Export `model` to `output`, an `.onnx` or `.engine` file; by default `<model>.onnx`.
 
@@ -54,7 +58,13 @@ def export_model(
     """
     request = Request(precision, max_error)
     runtimes.check_device(device)
-    source = resolve(model, weights, range)
+    if isinstance(model, str) and model in BASELINES:
+        raise ToolkitError(
+            f"{model} cannot be exported: it searches each image for similar patches or sparse "
+            "codes, in loops that depend on the pixels, and a graph is a fixed list of operators.\n"
+            "Run it with toolkit denoise, eval or bench, or export a network."
+        )
+    source = resolve(model, options)
     path = Path(output or Path(source.name.rpartition(":")[2]).stem + ".onnx")
     suffix = path.suffix.lower()
     if suffix not in (".onnx", ".engine"):
@@ -108,8 +118,9 @@ def _narrow(source: Model, res: int | Size | None, batch: int | None, *, for_eng
     if batch is not None and not 1 <= batch <= most:
         raise ToolkitError(f"A batch of {batch} is out of range.\nUse 1 to {most} at this size.")
     batch = batch or spec.batch or (1 if size or for_engine else None)
-    max_side = engine.DYNAMIC_MAX_SIDE if for_engine and size is None else spec.max_side
-    narrowed = replace(spec, size=size, batch=batch, max_side=max_side)
+    max_side = min(engine.DYNAMIC_MAX_SIDE if for_engine and not size else MAX_SIDE, spec.max_side)
+    min_side = _smallest_side(source) if size is None and source.kind == "module" else spec.min_side
+    narrowed = replace(spec, size=size, batch=batch, min_side=min_side, max_side=max_side)
     # Only its probe still ties such a file to the PyTorch module.
     if spec.precision != "fp32" and narrowed.usual_shape != spec.usual_shape:
         raise ToolkitError(
@@ -117,6 +128,18 @@ def _narrow(source: Model, res: int | Size | None, batch: int | None, *, for_eng
             "Give --res and --batch when you export it from its checkpoint."
         )
     return narrowed
+
+
+def _smallest_side(source: Model) -> int:
+    """A deep network can run out of pixels. One that never runs is reported later."""
+    spec, run = source.spec, reference_of(source)[0]
+    side = spec.min_side
+    while side <= LARGEST_MIN_SIDE:
+        with suppress(ToolkitError):
+            run(np.zeros((1, spec.channels, side, side), np.float32))
+            return side
+        side *= 2
+    return spec.min_side
 
 
 def _target(

@@ -8,27 +8,32 @@ import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from toolkit import artifacts
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike
-from toolkit.networks import NETWORKS
+from toolkit.networks import BASELINES, NETWORKS
+from toolkit.networks.options import Options, flags, given
 from toolkit.spec import Spec
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from toolkit.networks.contract import Contract
 
 WEIGHTS = Path(__file__).parent / "weights"
 SHIPPED: dict[str, str] = tomllib.loads((WEIGHTS / "shipped.toml").read_text("utf-8"))
 
-Kind = Literal["module", "onnx", "engine"]
-Range = tuple[float, float]
+BASELINE_OPTIONS = ("range", "clamp", "arguments", "channels")
+
+Kind = Literal["module", "baseline", "onnx", "engine"]
+Source: TypeAlias = "PathLike | nn.Module"
 
 
 @dataclass(frozen=True)
 class Model:
-    """A resolved MODEL: a PyTorch module, or the `content` of an ONNX file or engine.
+    """A resolved MODEL: a PyTorch module, a baseline, or the `content` of an ONNX file or engine.
 
     `fingerprint` covers all that decides the output. It is None for the user's own code, which can
     import anything, so that nothing made from it is cached.
@@ -68,31 +73,24 @@ def list_models() -> list[ShippedModel]:
     ]
 
 
-def as_list(models: PathLike | Sequence[PathLike]) -> list[PathLike]:
-    return [models] if isinstance(models, str | os.PathLike) else list(models)
-
-
 def resolve(
-    model: PathLike,
-    weights: PathLike | None = None,
-    value_range: Range | None = None,
-    *,
-    allow_untrained: bool = False,
+    model: Source, options: Options | None = None, *, allow_untrained: bool = False
 ) -> Model:
-    """Find what `model` names. `weights` and `value_range` go with a network or `file.py:Class`."""
+    """Find what `model` names, or take the module that it is."""
+    options = options or {}
+    if not _describes_itself(model):
+        return _from_parts(model, options, allow_untrained)
     text = str(model)
-    if text in NETWORKS or text.rpartition(":")[0].endswith(".py"):
-        return _with_weights(text, weights, value_range, allow_untrained)
     path = WEIGHTS / f"{text}.safetensors" if text in SHIPPED else Path(text)
     suffix = path.suffix.lower()
     if suffix not in (".safetensors", ".onnx", ".engine"):
         raise ToolkitError(
             f"{text!r} is not a model.\nGive a shipped model ({', '.join(SHIPPED)}), a "
-            f".safetensors, .onnx or .engine file, a network ({', '.join(NETWORKS)}) with "
-            "--weights FILE, or file.py:Class with --weights FILE."
+            f".safetensors, .onnx or .engine file, {' or '.join(BASELINES)}, a network "
+            f"({', '.join(NETWORKS)}) with --weights FILE, or file.py:Class with --weights FILE."
         )
-    if weights is not None or value_range is not None:
-        raise ToolkitError(f"{text} has its own weights and range.\nDrop --weights and --range.")
+    if named := given(options):
+        raise ToolkitError(f"{text} has its own weights and range.\nDrop {flags(named)}.")
     name = text if text in SHIPPED else path.name
     if suffix == ".safetensors":
         if (spec := artifacts.checkpoint_spec(_existing(path))) is None:
@@ -106,6 +104,16 @@ def resolve(
         spec = artifacts.onnx_spec(content, path)
         return Model(name, "onnx", spec, spec.graph_sha256, content)
     return Model(name, "engine", artifacts.engine_spec(content, path, rebuild_step), None, content)
+
+
+def share_options(
+    models: "Source | Sequence[Source]", options: Options
+) -> list[tuple[Source, Options]]:
+    """Give `options` to the networks among `models`, or else to the baselines, or else to all."""
+    sources = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
+    ranks = [0 if _describes_itself(m) else 1 if str(m) in BASELINES else 2 for m in sources]
+    pairs = zip(sources, ranks, strict=True)
+    return [(model, options if rank == max(ranks) else {}) for model, rank in pairs]
 
 
 def rebuild_step(spec: Spec, name: str) -> str:
@@ -131,21 +139,45 @@ def _from_checkpoint(name: str, path: Path, spec: Spec) -> Model:
     return Model(name, "module", spec, hashlib.sha256(path.read_bytes()).hexdigest(), build=build)
 
 
-def _with_weights(
-    name: str, weights: PathLike | None, value_range: Range | None, allow_untrained: bool
-) -> Model:
-    path = None if weights is None else _existing(Path(weights))
-    ours = path and path.suffix.lower() == ".safetensors" and artifacts.checkpoint_spec(path)
-    if path and ours and ours.network == name:
-        if value_range is not None:
-            raise ToolkitError(f"{path} has its own range.\nDrop --range.")
-        return _from_checkpoint(path.name, path, ours)
+def _describes_itself(model: Source) -> bool:
+    if not isinstance(model, str | os.PathLike):
+        return False
+    text = str(model)
+    return text not in NETWORKS | BASELINES and not text.rpartition(":")[0].endswith(".py")
 
-    from toolkit.networks.assemble import from_parts
 
-    module = from_parts(name, path, value_range, allow_untrained=allow_untrained)
-    fingerprint = module.spec.to_json() if name in NETWORKS else None
-    return Model(module.spec.network, "module", module.spec, fingerprint, build=lambda: module)
+def _from_parts(model: Source, options: Options, allow_untrained: bool) -> Model:
+    name = str(model) if isinstance(model, str | os.PathLike) else None
+    named = given(options)
+    if name in BASELINES and (extra := [o for o in named if o not in BASELINE_OPTIONS]):
+        raise ToolkitError(f"{name} is not a network.\nDrop {flags(extra)}.")
+    if name in NETWORKS and "channels" in named:
+        raise ToolkitError(f"{name} states its channels.\nUse --arg channels=N, if it has that.")
+    if name in NETWORKS and "predicts_noise" in named:
+        raise ToolkitError(f"{name} subtracts its noise itself.\nDrop --predicts-noise.")
+    if (weights := options.get("weights")) is not None:
+        path = _existing(Path(weights))
+        ours = path.suffix.lower() == ".safetensors" and artifacts.checkpoint_spec(path)
+        if ours and ours.network == name:
+            if extra := [option for option in named if option != "weights"]:
+                raise ToolkitError(f"{path} has its own range and options.\nDrop {flags(extra)}.")
+            return _from_checkpoint(path.name, path, ours)
+    elif "layout" in named:
+        raise ToolkitError("--layout describes a checkpoint.\nAdd --weights FILE.")
+
+    from toolkit.networks import assemble
+
+    if name is None:
+        module = assemble.from_module(model, options)
+    else:
+        module = assemble.from_parts(name, options, allow_untrained=allow_untrained)
+    return Model(
+        module.spec.network.removeprefix(assemble.IN_MEMORY),
+        "baseline" if name in BASELINES else "module",
+        module.spec,
+        module.spec.to_json() if name in NETWORKS else None,
+        build=lambda: module,
+    )
 
 
 def _existing(path: Path) -> Path:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, Unpack
 
 from toolkit import DEFAULT_MODEL
 from toolkit.budget import limits
@@ -20,7 +20,8 @@ from toolkit.files import PathLike, staged
 from toolkit.images import dicom
 from toolkit.images.derived import DerivedSeries, is_ours
 from toolkit.images.preview import save_preview
-from toolkit.models import Range
+from toolkit.models import Source
+from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch
 from toolkit.spec import PADDING_BELOW_HU, Size, Spec
@@ -58,15 +59,14 @@ def denoise(
     source: PathLike,
     output: PathLike,
     *,
-    model: PathLike = DEFAULT_MODEL,
+    model: Source = DEFAULT_MODEL,
     runtime: str | None = None,
     device: str | None = None,
     precision: str | None = None,
     max_error: float | None = None,
-    weights: PathLike | None = None,
-    range: Range | None = None,
     preview: PathLike | None = None,
     progress: Progress = silent,
+    **options: Unpack[Options],
 ) -> Denoised:
     """Denoise a DICOM CT file into a new file, or a folder into a new folder laid out alike.
 
@@ -94,9 +94,8 @@ def denoise(
                 device=device,
                 precision=precision,
                 max_error=max_error,
-                weights=weights,
-                range=range,
                 progress=progress,
+                **options,
             )
         )
         denoiser.spec.check_hu(denoiser.name)

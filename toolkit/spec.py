@@ -120,12 +120,15 @@ class Spec(Struct, frozen=True, kw_only=True):
 
     The network sees `normalize[0]` as 0 and `normalize[1]` as 1. Pixels outside `range` are clamped
     on the way in and returned unchanged. `size` and `batch` are None where they are dynamic.
-    A model without a `unit` takes 0 to 1. `precision` is the lowest of any layer.
+    A model without a `unit` takes 0 to 1. `precision` is the lowest of any layer. `branches` are
+    shapes at which the network's code does not do what it did when it was traced.
     """
 
     version: int = 1
     network: str
     arguments: dict[str, Any] = {}
+    layout: str | None = None
+    predicts_noise: bool = False
     channels: int = 1
     unit: Literal["HU"] | None = "HU"
     range: tuple[float, float]
@@ -136,6 +139,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     size: Size | None = None
     batch: int | None = None
     tile_overlap: int | None = None
+    branches: tuple[Shape, ...] = ()
     precision: Precision = "fp32"
     reduction: Reduction | None = None
     weights_sha256: str = ""
@@ -200,14 +204,17 @@ class Spec(Struct, frozen=True, kw_only=True):
     def check_size(self, height: int, width: int, name: str) -> None:
         """Refuse an image that the model called `name` cannot take."""
         if self.size is not None and self.size != (height, width):
+            step = (
+                f"Export it again from its checkpoint with --res {height}x{width}, or without "
+                "--res to take any size."
+            )
             raise ToolkitError(
                 f"{name} was built for {self.size[0]}x{self.size[1]}, but the image is "
-                f"{height}x{width}.\nExport it again from its checkpoint with --res "
-                f"{height}x{width}, or without --res to take any size."
+                f"{height}x{width}.\n{step if self.batch else 'Use a network that takes this size.'}"
             )
         if min(height, width) < self.min_side or max(height, width) > self.max_side:
             step = "Pad the image." if min(height, width) < self.min_side else "Crop the image."
-            if self.max_side < max(height, width) <= MAX_SIDE:
+            if self.engine and self.max_side < max(height, width) <= MAX_SIDE:
                 step = f"Export it again with --res {height}x{width}."
             raise ToolkitError(
                 f"{name} takes sides from {self.min_side} to {self.max_side} pixels, not "

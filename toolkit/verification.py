@@ -1,31 +1,33 @@
 """Verifies an artifact against the model that it should equal."""
 
+from typing import Unpack
+
 from toolkit import parity
 from toolkit.denoiser import Denoiser
 from toolkit.errors import ToolkitError
 from toolkit.export.cases import Slices, read_slices, verification_cases
 from toolkit.export.runners import cpu_runners, reference_of
 from toolkit.files import PathLike
-from toolkit.models import Model, Range, resolve
+from toolkit.models import Model, Source, resolve
+from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
 from toolkit.spec import Verification
 
 
 def verify(
     artifact: PathLike,
-    against: PathLike,
+    against: Source,
     *,
     data: PathLike | None = None,
-    weights: PathLike | None = None,
-    range: Range | None = None,
     progress: Progress = silent,
+    **options: Unpack[Options],
 ) -> Verification:
     """Compare an ONNX file or engine with the model `against`, or raise VerificationError.
 
     `data` adds the user's own slices, DICOM or `.npz` pairs, to the built-in ones.
     """
-    exported, original = resolve(artifact), resolve(against, weights, range)
-    if exported.kind == "module":
+    exported, original = resolve(artifact), resolve(against, options)
+    if exported.kind not in ("onnx", "engine"):
         raise ToolkitError(f"{artifact} is not an artifact.\nGive an .onnx or .engine file.")
     if (exported.spec.channels, exported.spec.unit) != (original.spec.channels, original.spec.unit):
         raise ToolkitError(

@@ -2,11 +2,14 @@
 
 import datetime
 import math
+import os
+import pickle
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Unpack
 
 import msgspec
 
@@ -21,8 +24,9 @@ from toolkit.bench.runner import Runner
 from toolkit.budget import reduced_requests
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike, staged
-from toolkit.models import Model, Range, as_list, resolve
+from toolkit.models import Model, resolve, share_options
 from toolkit.networks.contract import Contract
+from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
 from toolkit.spec import Size, as_size
 
@@ -39,9 +43,8 @@ def benchmark(
     max_error: float | Sequence[float] | None = None,
     data: PathLike | None = None,
     json: PathLike | None = None,
-    weights: PathLike | None = None,
-    range: Range | None = None,
     progress: Progress = silent,
+    **options: Unpack[Options],
 ) -> Benchmark:
     """Time each case `runs` times in each of `processes` fresh processes, after a warm-up.
 
@@ -58,19 +61,23 @@ def benchmark(
     with ExitStack() as stack:
         draft = None if json is None else stack.enter_context(staged(Path(json)))
         jobs = []
-        for name in as_list(models):
-            model = resolve(name, weights, range, allow_untrained=True)
+        for name, own in share_options(models, options):
+            if not isinstance(name, str | os.PathLike):
+                raise ToolkitError(
+                    "Each case runs in a fresh process, which cannot see a module in memory.\n"
+                    "Give it as file.py:Class, with its weights in a file."
+                )
+            model = resolve(name, own, allow_untrained=True)
             size = as_size(res) or model.spec.usual_shape[2:]
             model.spec.check_size(*size, model.name)
-            for request in requests if model.kind != "module" else ():
+            for request in requests if model.kind in ("onnx", "engine") else ():
                 request.check_exported(model.spec, model.name)
             if device is not None:
                 runtimes.choose(model.kind, None, device)
             cases = list_cases(model, requests, [device] if device else runtimes.DEVICES)
             template = Job(
                 model=str(name),
-                weights=None if weights is None else str(weights),
-                range=range,
+                options=pickle.dumps(own),
                 spec=model.spec,
                 shape=(model.spec.batch or 1, model.spec.channels, *size),
                 runs=runs,

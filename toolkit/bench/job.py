@@ -1,6 +1,7 @@
 """One case of a benchmark, as its own process gets it and reports on it."""
 
 import dataclasses
+import pickle
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,17 +12,19 @@ from toolkit.denoiser import Denoiser
 from toolkit.export.engine import build_plan
 from toolkit.export.programs import make_for_shape
 from toolkit.export.target import Target
-from toolkit.models import Model, Range, resolve
+from toolkit.models import Model, resolve
 from toolkit.progress import Progress
 from toolkit.spec import Shape, Spec
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """`program` is the file of the graph or plan to load. Without one, the model itself runs."""
+    """`program` is the file of the graph or plan to load. Without one, the model itself runs.
+
+    `options` are pickled, since a constructor may tell a tuple from a list.
+    """
 
     model: str
-    weights: str | None
-    range: Range | None
+    options: bytes
     spec: Spec
     shape: Shape
     runs: int
@@ -39,7 +42,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return Request(self.precision, self.max_error) if self.max_error else Request()
 
     def resolve(self) -> Model:
-        model = resolve(self.model, self.weights, self.range, allow_untrained=True)
+        model = resolve(self.model, pickle.loads(self.options), allow_untrained=True)
         # What is tuned for the user's own code may be cached for the length of one benchmark.
         return dataclasses.replace(model, fingerprint=model.fingerprint or self.folder)
 

@@ -75,7 +75,7 @@ class Runner:
             max_error=case.max_error,
         )
         as_given = job.runtime == "torch" or self.model.kind != "module"
-        if as_given and (job.plain or (self.model.kind, job.device) == ("onnx", "cpu")):
+        if as_given and (job.plain or (self.model.kind != "module" and job.device == "cpu")):
             return job
         # The CPU's runtimes share their graphs. Plain bf16 is a setting, on the fp32 graph.
         owner = job.runtime if as_given or job.device == "cuda" else None

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -7,6 +7,7 @@ import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say, table
 from toolkit.cli.evidence import kernel_notes, layer_counts
+from toolkit.cli.network import with_network_options
 
 if TYPE_CHECKING:
     from toolkit.bench.results import Case, ModelResult
@@ -33,6 +34,7 @@ COLUMNS = {
 }
 
 
+@with_network_options
 def command(
     models: Annotated[
         list[str] | None, typer.Argument(metavar="[MODEL]...", help=options.MODEL_HELP)
@@ -67,8 +69,7 @@ def command(
     json: Annotated[
         Path | None, typer.Option(help="Also write the results and environment to this new file.")
     ] = None,
-    weights: options.Weights = None,
-    range: options.Range = None,
+    **network: Any,
 ) -> None:
     """Measure time, memory and error on each runtime, ours beside plain."""
     size = options.parse_res(res)
@@ -85,9 +86,8 @@ def command(
             max_error=max_error or (),
             data=data,
             json=json,
-            weights=weights,
-            range=range,
             progress=progress,
+            **network,
         )
     for model in result.models:
         _show(model)

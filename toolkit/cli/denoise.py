@@ -1,14 +1,16 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say
-from toolkit.cli.evidence import show_reduction
+from toolkit.cli.evidence import show_layout, show_reduction
+from toolkit.cli.network import with_network_options
 
 
+@with_network_options
 def command(
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="A DICOM CT file or folder.")],
     output: Annotated[
@@ -28,8 +30,7 @@ def command(
     preview: Annotated[
         Path | None, typer.Option(help="Also write a before/after PNG of the middle slice.")
     ] = None,
-    weights: options.Weights = None,
-    range: options.Range = None,
+    **network: Any,
 ) -> None:
     """Denoise DICOM CT into a new, derived series."""
     options.check_request(precision, max_error)
@@ -43,12 +44,12 @@ def command(
             precision=precision,
             max_error=max_error,
             preview=preview,
-            weights=weights,
-            range=range,
             progress=progress,
+            **network,
         )
     for path, reason in done.skipped.items():
         say(f"Skipped {path}: {reason}.")
+    show_layout(next(iter(done.specs.values())))
     for spec in done.specs.values():
         show_reduction(spec, layers=False)
     used = ", ".join(sorted({spec.precision for spec in done.specs.values()}))

@@ -1,12 +1,14 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say, table
+from toolkit.cli.network import with_network_options
 
 
+@with_network_options
 def command(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=options.MODEL_HELP)],
     data: options.PairData,
@@ -17,8 +19,7 @@ def command(
     device: options.Device = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
-    weights: options.Weights = None,
-    range: options.Range = None,
+    **network: Any,
 ) -> None:
     """Score models against full-dose slices: PSNR, SSIM and RMSE."""
     options.check_request(precision, max_error)
@@ -31,9 +32,8 @@ def command(
             device=device,
             precision=precision,
             max_error=max_error,
-            weights=weights,
-            range=range,
             progress=progress,
+            **network,
         )
     rows = []
     for row in sorted(results, key=lambda row: row.patient):

@@ -21,6 +21,14 @@ def show_verification(passed: "Verification", spec: "Spec") -> None:
     say(f"Verified on {runtimes}: within {spec.amount(passed.tolerance)} of {reference}.")
 
 
+def show_layout(spec: "Spec") -> None:
+    """Say what was assumed about a checkpoint that does not describe itself."""
+    if spec.layout is not None:
+        low, high = spec.normalize
+        scale = f"sees {low:g} and {high:g} HU as 0 and 1" if spec.unit else "takes 0 to 1"
+        say(f"Layout: {spec.layout}, which {scale}. If yours differs, give --layout or --range.")
+
+
 def show_reduction(spec: "Spec", *, layers: bool) -> None:
     """With `layers`, also say why each one that was held back was."""
     if (reduction := spec.reduction) is None:

@@ -1,16 +1,18 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say
-from toolkit.cli.evidence import show_reduction, show_verification
+from toolkit.cli.evidence import show_layout, show_reduction, show_verification
+from toolkit.cli.network import with_network_options
 from toolkit.networks import NETWORKS
 from toolkit.spec import GROUPS
 
 
+@with_network_options
 def command(
     model: Annotated[str, typer.Argument(help=options.MODEL_HELP)] = toolkit.DEFAULT_MODEL,
     output: Annotated[
@@ -39,8 +41,7 @@ def command(
             "a reduced precision on up to 8 others."
         ),
     ] = None,
-    weights: options.Weights = None,
-    range: options.Range = None,
+    **network: Any,
 ) -> None:
     """Write a verified ONNX file or TensorRT engine: HU in, HU out."""
     size = options.parse_res(res)
@@ -55,11 +56,11 @@ def command(
             precision=precision,
             max_error=max_error,
             data=data,
-            weights=weights,
-            range=range,
             progress=progress,
+            **network,
         )
     spec = exported.spec
+    show_layout(spec)
     if spec.rewrites:
         say(f"Rewrites: {', '.join(spec.rewrites)}.")
     show_reduction(spec, layers=True)

@@ -1,10 +1,10 @@
 import toolkit
 from toolkit.cli.display import say, table
-from toolkit.networks import NETWORKS
+from toolkit.networks import BASELINES, NETWORKS
 
 
 def command() -> None:
-    """List the shipped models and the networks."""
+    """List the shipped models, the networks and the baselines."""
     shipped = toolkit.list_models()
     rows = [
         (m.name, m.summary, f"{m.spec.range[0]:g} to {m.spec.range[1]:g} {m.spec.unit}")
@@ -13,4 +13,6 @@ def command() -> None:
     table(("Model", "What it is", "Range"), (), rows)
     for model in shipped:
         say(f"Data and limits of {model.name}: {model.card}")
-    say(f"Networks, to train or to use with --weights: {', '.join(NETWORKS)}")
+    for heading, entries in (("Network, with --weights", NETWORKS), ("Baseline", BASELINES)):
+        say("")
+        table((heading, "What it is"), (), [(name, e.summary) for name, e in entries.items()])

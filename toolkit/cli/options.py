@@ -9,20 +9,10 @@ import typer
 from toolkit.errors import ToolkitError
 
 MODEL_HELP = (
-    "A shipped model, a .safetensors, .onnx or .engine file, or a network or file.py:Class with "
-    "--weights."
+    "A shipped model, a .safetensors, .onnx or .engine file, bm3d, ksvd, or a network or "
+    "file.py:Class with --weights."
 )
 
-Weights = Annotated[
-    Path | None, typer.Option(help="Weights for a network's name or for file.py:Class.")
-]
-Range = Annotated[
-    tuple[float, float] | None,
-    typer.Option(
-        metavar="LO HI",
-        help="The HU that those weights were trained to see as 0 and 1; 0 1 if they have no unit.",
-    ),
-]
 Runtime = Annotated[
     Literal["openvino", "onnxruntime", "torch", "tensorrt"] | None,
     typer.Option(help="By default, the fastest that is installed for the device."),

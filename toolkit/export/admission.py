@@ -14,6 +14,10 @@ def check_request(model: Model, request: Request, runtime: str, device: str) -> 
         request.check_runs(runtime, device)
         request.budget(model.spec)
         return
+    if model.kind == "baseline":
+        if request.reduces and request.precision != "auto":
+            raise UnavailableError(f"{model.name} has no reduced precision.\nDrop --precision.")
+        return
     request.check_exported(model.spec, model.name)
     if runtime == "onnxruntime" and "bf16" in model.spec.precisions:
         raise UnavailableError(

@@ -24,7 +24,9 @@ def build(model: Model, spec: Spec, target: Target, mix: "Mix | None" = None) ->
     if model.kind == "module":
         from toolkit.export.graph import export_graph
 
-        graph, spec = export_graph(model.module, spec, for_cpu=target.for_cpu, mix=mix)
+        graph, spec = export_graph(
+            model.module, spec, for_cpu=target.for_cpu, for_gpu=target.device == "cuda", mix=mix
+        )
     if target.product == "onnx":
         return graph, spec
     sha256 = artifacts.graph_sha256(onnx.load_from_string(graph))
@@ -33,10 +35,12 @@ def build(model: Model, spec: Spec, target: Target, mix: "Mix | None" = None) ->
 
 def _module(model: Model, spec: Spec, target: Target) -> Any:
     """PyTorch has no int8 here, so the Spec tells the whole mix."""
-    from toolkit.export.rewrites import rewrite
     from toolkit.export.rewrites.products import halves
+    from toolkit.export.rewriting import rewrite
     from toolkit.networks.contract import Contract
 
     mix = halves(spec.reduction.layers) if spec.reduction else None
     module = Contract(model.module.network, spec)
-    return rewrite(module, spec.usual_shape, for_cpu=target.for_cpu, mix=mix)
+    return rewrite(
+        module, spec.usual_shape, for_cpu=target.for_cpu, for_gpu=target.device == "cuda", mix=mix
+    )

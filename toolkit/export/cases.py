@@ -50,6 +50,8 @@ def verification_cases(spec: Spec, slices: Slices, *, reduced: bool) -> dict[str
         cases[f"phantom {seed + 1}"] = phantom(shape, seed)
     # Norms divide by a variance of nearly zero here, and rounding errors do not average out.
     cases["empty air"] = np.full(shape, FLOOR_HU, np.float32)
+    for seed, shape in enumerate(spec.branches):
+        cases[f"branch {seed + 1}"] = phantom(shape, seed)
     if reduced:
         shape = spec.usual_shape
         for seed in range(min(SCENES, math.ceil(SCENE_PIXELS / math.prod(shape)))):
@@ -62,30 +64,34 @@ def verification_cases(spec: Spec, slices: Slices, *, reduced: bool) -> dict[str
 
 def calibration_images(spec: Spec, slices: Slices) -> list[Batch]:
     """The user's slices add to ours: a few scans would leave no room for the next one's metal."""
-    clutter = [scene(_study_shape(spec), 3 * seed, CLUTTER) for seed in CALIBRATION_SEEDS]
+    clutter = [scene(study_shape(spec), 3 * seed, CLUTTER) for seed in CALIBRATION_SEEDS]
     images = _made_up(spec, CALIBRATION_SEEDS) + [in_unit(image, spec) for image in clutter]
     return images + [_as_batch(x, 1, spec) for x in slices.calibrate]
 
 
 def tuning_images(spec: Spec, slices: Slices) -> list[Batch]:
     """Small images, on which many mixes of precisions can be tried."""
-    side = _study_shape(spec)[3]
+    size = study_shape(spec)[2:]
     centres = [
-        x[tuple(slice(max(n - side, 0) // 2, (n + side) // 2) for n in x.shape)]
+        x[
+            tuple(
+                slice(max(n - m, 0) // 2, (n + m) // 2) for n, m in zip(x.shape, size, strict=True)
+            )
+        ]
         for x in slices.calibrate
     ]
-    air = np.full((1, spec.channels, side // 2, side // 2), FLOOR_HU, np.float32)
-    extra = [in_unit(air, spec)] if side // 2 >= spec.min_side else []
-    return _made_up(spec, TUNING_SEEDS) + extra + [_as_batch(x, 1, spec) for x in centres]
+    air = in_unit(np.full((1, spec.channels, *size), FLOOR_HU, np.float32), spec)
+    return [*_made_up(spec, TUNING_SEEDS), air] + [_as_batch(x, 1, spec) for x in centres]
 
 
-def _study_shape(spec: Spec) -> Shape:
+def study_shape(spec: Spec) -> Shape:
+    """A network that takes only one size has that in its own Spec."""
     side = max(STUDY_SIDE, spec.min_side)
-    return 1, spec.channels, side, side
+    return 1, spec.channels, *(spec.size or (side, side))
 
 
 def _made_up(spec: Spec, seeds: range) -> list[Batch]:
-    shape = _study_shape(spec)
+    shape = study_shape(spec)
     return [in_unit((scene if seed % 13 else phantom)(shape, seed), spec) for seed in seeds]
 
 

@@ -8,14 +8,19 @@ from collections.abc import Iterator
 
 import onnx
 import torch
+from msgspec.structs import replace
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, DeduplicateHashedInitializersPass
+from torch import nn
 
 from toolkit.errors import ToolkitError, first_line
+from toolkit.export import blame
+from toolkit.export.branches import branches
 from toolkit.export.loops import lower_to_loops
 from toolkit.export.precision.casts import sink_casts
 from toolkit.export.precision.concats import shield_concats
-from toolkit.export.rewrites import rewrite
+from toolkit.export.rewrites import folding
 from toolkit.export.rewrites.products import Mix
+from toolkit.export.rewriting import rewrite
 from toolkit.networks.contract import Contract
 from toolkit.spec import AXES, INPUT, OUTPUT, Spec
 
@@ -26,16 +31,31 @@ IR_VERSION = 10
 
 
 def export_graph(
-    model: Contract, spec: Spec, *, for_cpu: bool, mix: Mix | None = None
+    model: Contract, spec: Spec, *, for_cpu: bool, for_gpu: bool = False, mix: Mix | None = None
 ) -> tuple[bytes, Spec]:
     """Rewrite `model` for the sizes in `spec` and trace it. The Spec gains the rewrites."""
     shape = None if spec.size is None else spec.usual_shape
-    module = rewrite(Contract(model.network, spec), shape, for_cpu=for_cpu, mix=mix)
-    return trace(module).SerializeToString(), module.spec
+    module = rewrite(
+        Contract(model.network, spec), shape, for_cpu=for_cpu, for_gpu=for_gpu, mix=mix
+    )
+    unfolded = folding.WithoutFolds(module).eval()
+    program = _export(module, unfolded)
+    spec = module.spec
+    if spec.size is None or spec.batch is None:
+        assert program.exported_program is not None
+        spec = replace(spec, branches=branches(program.exported_program, spec))
+    if unfolded.met:
+        spec = replace(spec, rewrites=(folding.NAME, *spec.rewrites))
+    return _tidied(program).SerializeToString(), spec
 
 
 def trace(model: Contract) -> onnx.ModelProto:
-    """Export `model`; the sides and batch that its Spec leaves open are dynamic."""
+    """Export `model` as it is."""
+    return _tidied(_export(model, model))
+
+
+def _export(model: Contract, outer: nn.Module) -> torch.onnx.ONNXProgram:
+    """Trace `outer`, which calls `model`. The sides and batch that it leaves open are dynamic."""
     spec = model.spec
     # The tracer would fix an axis whose example is 1, and tie axes whose examples are equal.
     height, width = spec.size or (5 * spec.min_side + 3, 7 * spec.min_side + 5)
@@ -44,7 +64,7 @@ def trace(model: Contract) -> onnx.ModelProto:
     try:
         with _quiet(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             program = torch.onnx.export(
-                model,
+                outer,
                 (example,),
                 input_names=[INPUT],
                 output_names=[OUTPUT],
@@ -55,10 +75,26 @@ def trace(model: Contract) -> onnx.ModelProto:
             )
     except torch.onnx.OnnxExporterError as error:
         step = "Try a fixed size with --res." if spec.size is None else "Use --runtime torch."
+        *_, cause = blame.causes(error)
+        place, reason = blame.locate(error, model.network), first_line(cause)
+        if "data-dependent" in reason:
+            reason = "its code asks about the pixels' values, which a graph cannot follow"
+            step = "Write the choice with torch.where, or use --runtime torch."
         raise ToolkitError(
-            f"{spec.network} cannot be exported: {first_line(error.__cause__ or error)}.\n{step}"
+            f"{spec.network} cannot be exported{place}: {reason}.\n{step}"
         ) from error
     assert program is not None
+    given = program.model.graph.inputs[0].shape
+    if given is not None and (fixed := [name for i, name in axes.items() if given.is_static(i)]):
+        raise ToolkitError(
+            f"{spec.network} would be right only at the {' and '.join(fixed)} that it was traced "
+            "at: its code turns a size into a plain number.\n"
+            f"Export it for one size with {'--batch' if fixed == [AXES[0]] else '--res'}."
+        )
+    return program
+
+
+def _tidied(program: torch.onnx.ONNXProgram) -> onnx.ModelProto:
     sink_casts(program.model)
     shield_concats(program.model)
     # The exporter records stack traces, and local paths with them.

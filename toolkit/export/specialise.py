@@ -26,6 +26,8 @@ def start(
         backend = runtimes.backend(runtime)
         return [backend.start(program, spec, shape, device, lanes) for _ in range(lanes)], spec
 
+    if model.kind == "baseline":
+        return load(model.module, model.spec)
     # An engine or a reduced ONNX file is probed. One in fp32 was verified only on a CPU.
     proved = model.kind == "engine" or model.spec.precision != "fp32" or device == "cpu"
     if model.kind == target.product != "module" and proved:

@@ -1,6 +1,7 @@
 """The table of networks. A network is imported, and torch with it, only when it is built."""
 
 import pkgutil
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from toolkit.errors import ToolkitError
@@ -8,17 +9,51 @@ from toolkit.errors import ToolkitError
 if TYPE_CHECKING:
     from torch import nn
 
+
+@dataclass(frozen=True)
+class Entry:
+    """`place` is a file of this package and a class in it, which gets `defaults`."""
+
+    place: str
+    summary: str
+    defaults: dict[str, Any] = field(default_factory=dict)
+
+
 NETWORKS = {
-    "waveletdfds": "toolkit.networks.waveletdfds:WaveletDFDSNet",
+    "waveletdfds": Entry("waveletdfds:WaveletDFDSNet", "WaveletDFDS-Net, from its paper"),
+    "dwr": Entry("dwr:DWRNet", "The DWR + attention network, a reconstruction"),
+    "redcnn": Entry("redcnn:REDCNN", "RED-CNN"),
+    "mapnn": Entry("mapnn:MAPNN", "MAP-NN"),
+    "qae": Entry("qae:QAE", "The quadratic autoencoder"),
+    "edcnn": Entry("edcnn:EDCNN", "EDCNN"),
+    "transct": Entry("transct:TransCT", "TransCT, not compared with its own code's output"),
+    "ctformer": Entry("ctformer:CTformer", "CTformer, with its tiling"),
+    "dncnn": Entry("dncnn:DnCNN", "DnCNN"),
+    "rescnn": Entry("dncnn:DnCNN", "ResCNN, approximated by a DnCNN of depth 17"),
+    "mmd": Entry("dncnn:DnCNN", "MMD, approximated by a DnCNN of depth 20", {"depth": 20}),
+    "dran": Entry("dran:DRAN", "DRAN"),
+    "cae": Entry("cae:CAE", "A convolutional autoencoder, an approximation"),
+    "dae": Entry("dae:DAE", "A denoising autoencoder, an approximation"),
+    "cnn10": Entry("cnn10:CNN10", "ldct-benchmark's CNN-10"),
+    "wganvgg": Entry("wganvgg:WGANVGG", "ldct-benchmark's WGAN-VGG"),
+    "resnet": Entry("resnet:ResNet", "ldct-benchmark's ResNet"),
+    "dugan": Entry("redcnn:REDCNN", "ldct-benchmark's DU-GAN, a RED-CNN", {"last_relu": False}),
+    "transct-ldct": Entry("transct_ldct:TransCTLDCT", "ldct-benchmark's TransCT, for 512x512"),
 }
+BASELINES = {
+    "bm3d": Entry("bm3d:BM3D", "BM3D"),
+    "ksvd": Entry("ksvd:KSVD", "K-SVD"),
+}
+"""Methods without weights, which run on a CPU and cannot be exported."""
 
 
-def build(name: str, arguments: dict[str, Any]) -> "nn.Module":
+def build(name: str, arguments: dict[str, Any], table: dict[str, Entry] = NETWORKS) -> "nn.Module":
     """Construct the network `name` with random weights."""
-    if name not in NETWORKS:
-        raise ToolkitError(f"There is no network {name!r}.\nChoose from: {', '.join(NETWORKS)}.")
+    if name not in table:
+        raise ToolkitError(f"There is no network {name!r}.\nChoose from: {', '.join(table)}.")
+    make = pkgutil.resolve_name(f"{__name__}.{table[name].place}")
     try:
-        network: nn.Module = pkgutil.resolve_name(NETWORKS[name])(**arguments)
+        network: nn.Module = make(**table[name].defaults | arguments)
     except (TypeError, ValueError) as error:
         raise ToolkitError(
             f"Cannot build {name} with {arguments}: {error}.\nSee docs/networks.md for its options."

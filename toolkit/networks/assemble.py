@@ -1,86 +1,132 @@
 """Puts a network, its weights and its scaling together."""
 
-import importlib.util
-import sys
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
-from toolkit.errors import ToolkitError, first_line
-from toolkit.networks import NETWORKS, build, checkpoint
+from toolkit.errors import ToolkitError
+from toolkit.networks import BASELINES, NETWORKS, build, checkpoint, layouts, own
+from toolkit.networks.classical import Classical
 from toolkit.networks.contract import Contract, describe
-from toolkit.spec import Spec, is_range
+from toolkit.networks.layouts import NOISY_RANGE, TWELVE_BITS, UNIT_RANGE, Layout
+from toolkit.networks.options import Options, Range, flags, given
+from toolkit.spec import MAX_SIDE, Spec, is_range
 
+MAX_CHANNELS = 64
+# Keeps a class that is called `dncnn` apart from our network of that name.
+IN_MEMORY = "module:"
+# The thresholds of BM3D and K-SVD are made for a picture, which in CT is a soft-tissue window.
+BASELINE = Layout("", (), range=(0, 400), clamp=TWELVE_BITS)
+UNITLESS_BASELINE = Layout("", (), range=UNIT_RANGE, clamp=NOISY_RANGE)
 # Only timed, never trusted, so any CT range will do.
-UNTRAINED_RANGE = (-1024.0, 3072.0)
+UNTRAINED = Layout("", (), range=TWELVE_BITS)
 
 
 def from_checkpoint(path: Path, spec: Spec) -> Contract:
     with torch.random.fork_rng(devices=[]):
         network = build(spec.network, spec.arguments)
-    checkpoint.load_into(network, path, spec.weights_sha256)
+    checkpoint.load_into(network, checkpoint.read(path).tensors, path, spec.weights_sha256)
     return Contract(network, spec).eval()
 
 
-def from_parts(
-    name: str,
-    weights: Path | None,
-    value_range: tuple[float, float] | None,
-    *,
-    allow_untrained: bool,
-) -> Contract:
-    """`name` is a network or `file.py:Class`; `value_range` holds what it sees as 0 and 1."""
+def from_parts(name: str, options: Options, *, allow_untrained: bool) -> Contract:
+    """`name` is a network, a baseline or `file.py:Class`."""
+    arguments, layout = options.get("arguments") or {}, None
     with torch.random.fork_rng(devices=[]):
+        if (weights := options.get("weights")) is not None:
+            stored = _read(name, Path(weights))
+            tensors = stored.tensors
+            if layout := layouts.recognise(Path(name).name, stored, options.get("layout")):
+                implied, tensors = layout.convert(tensors)
+                name, arguments = layout.becomes or name, implied | arguments
         torch.manual_seed(0)
-        network = build(name, {}) if name in NETWORKS else _instantiate(name)
+        network = _build(name, arguments)
     if weights is not None:
-        checkpoint.load_into(network, weights)
+        checkpoint.load_into(network, tensors, Path(weights))
+    elif name in BASELINES:
+        layout = UNITLESS_BASELINE if _pair(options.get("range")) == UNIT_RANGE else BASELINE
     elif allow_untrained:
-        value_range = value_range or UNTRAINED_RANGE
+        layout = UNTRAINED
     elif network.state_dict():
         raise ToolkitError(f"{name} has no trained weights of its own.\nAdd --weights FILE.")
-    if value_range is None:
-        raise ToolkitError(
-            f"The scaling that {name} was trained with is unknown.\n"
-            "Add --range LO HI: the HU that it saw as 0 and 1, such as --range -1024 3072."
-        )
-    low, high = map(float, value_range)
-    if not is_range(low, high):
-        raise ToolkitError(
-            f"The range {low:g} {high:g} is empty.\nGive --range LO HI with LO < HI."
-        )
+    return _wrapped(network, Path(name).name, arguments, layout, options)
+
+
+def from_module(module: object, options: Options) -> Contract:
+    network = own.adopt(module)
+    name = type(network).__name__
+    if extra := [option for option in given(options) if option in ("arguments", "layout")]:
+        raise ToolkitError(f"This {name} is already built.\nDrop {flags(extra)}.")
+    if (weights := options.get("weights")) is not None:
+        checkpoint.load_into(network, checkpoint.read(Path(weights)).tensors, Path(weights))
+    return _wrapped(network, IN_MEMORY + name, {}, None, options)
+
+
+def _read(name: str, path: Path) -> checkpoint.Stored:
+    if name == "mapnn" and path.name.endswith(checkpoint.TENSORFLOW_SUFFIX):
+        return checkpoint.read_tensorflow(path, build(name, {}))
+    return checkpoint.read(path)
+
+
+def _build(name: str, arguments: dict[str, Any]) -> nn.Module:
+    table = NETWORKS | BASELINES
+    return build(name, arguments, table) if name in table else own.instantiate(name, arguments)
+
+
+def _wrapped(
+    network: nn.Module,
+    name: str,
+    arguments: dict[str, Any],
+    layout: Layout | None,
+    options: Options,
+) -> Contract:
+    normalize, clamp = _scaling(name, layout or Layout("", ()), options)
+    if isinstance(network, Classical):
+        network.scale = normalize[1] - normalize[0]
+    for option, most in (("multiple", MAX_SIDE // 4), ("channels", MAX_CHANNELS)):
+        value = options.get(option)
+        if value is not None and not (isinstance(value, int) and 1 <= value <= most):
+            raise ToolkitError(f"--{option} {value} is out of range.\nUse 1 to {most}.")
     spec = describe(
         network,
-        Path(name).name,
-        **({"version": 2, "unit": None} if (low, high) == (0, 1) else {}),
-        range=(low, high),
-        normalize=(low, high),
+        name,
+        multiple=options.get("multiple"),
+        channels=options.get("channels"),
+        **({"version": 2, "unit": None} if normalize == UNIT_RANGE else {}),
+        arguments=msgspec.to_builtins(arguments, str_keys=True, enc_hook=_name_of),
+        layout=(layout and layout.name) or None,
+        predicts_noise=bool(options.get("predicts_noise")),
+        range=clamp,
+        normalize=normalize,
         weights_sha256=checkpoint.weights_sha256(network.state_dict()),
     )
     return Contract(network, spec).eval()
 
 
-def _instantiate(name: str) -> nn.Module:
-    file, _, class_name = name.rpartition(":")
-    path = Path(file).resolve()
-    if not path.is_file():
-        raise ToolkitError(f"There is no file {file}.\nCheck the path.")
-    origin = importlib.util.spec_from_file_location(f"_toolkit_user_{path.stem}", path)
-    assert origin is not None
-    source = sys.modules[origin.name] = importlib.util.module_from_spec(origin)
-    sys.path.insert(0, str(path.parent))  # For the files beside it.
-    try:
-        # Not through the loader, whose bytecode cache can miss an edit within the same second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(source))
-        network = getattr(source, class_name)()
-    except Exception as error:  # The user's own code may raise anything.
+def _scaling(name: str, layout: Layout, options: Options) -> tuple[Range, Range]:
+    """What the network sees as 0 and 1, and all that it sees."""
+    normalize = _pair(options.get("range")) or layout.range
+    if normalize is None:
         raise ToolkitError(
-            f"Cannot build {name}: {type(error).__name__}: {first_line(error)}.\n"
-            "Name an nn.Module class, or a function that returns one, that takes no arguments."
-        ) from error
-    finally:
-        sys.path.remove(str(path.parent))
-    if not isinstance(network, nn.Module):
-        raise ToolkitError(f"{name} gives a {type(network).__name__}.\nName an nn.Module class.")
-    return network
+            f"The scaling that {name} was trained with is unknown.\n"
+            "Add --range LO HI: the HU that it saw as 0 and 1, such as --range -1024 3072."
+        )
+    same_unit = (normalize == UNIT_RANGE) == (layout.range == UNIT_RANGE)
+    clamp = _pair(options.get("clamp")) or (same_unit and layout.clamp) or normalize
+    for option, (low, high) in (("range", normalize), ("clamp", clamp)):
+        if not is_range(low, high):
+            raise ToolkitError(
+                f"The range {low:g} {high:g} is empty.\nGive --{option} LO HI with LO < HI."
+            )
+    return normalize, clamp
+
+
+def _pair(values: Range | None) -> Range | None:
+    return None if values is None else (float(values[0]), float(values[1]))
+
+
+def _name_of(value: object) -> str:
+    return str(getattr(value, "__name__", type(value).__name__))

@@ -1,27 +1,38 @@
 """The contract of every artifact: float32 NCHW in physical units, in and out, at any size."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.spec import PADDING_BELOW_HU, Spec
+from toolkit.spec import MAX_SIDE, PADDING_BELOW_HU, Spec, as_size
 
 
-def describe(network: nn.Module, name: str, **fields: Any) -> Spec:
+def describe(
+    network: nn.Module,
+    name: str,
+    *,
+    multiple: int | None = None,
+    channels: int | None = None,
+    **fields: Any,
+) -> Spec:
     """Make a Spec from the limits that `network` states as attributes, and from `fields`."""
 
     def stated(attribute: str) -> int | None:
         value = getattr(network, attribute, None)
         return value if isinstance(value, int) else None
 
-    multiple = stated("multiple") or 1
+    multiple = math.lcm(multiple or 1, stated("multiple") or 1)
+    size = getattr(network, "fixed_size", None)
     return Spec(
         network=name,
-        channels=stated("image_channels") or 1,
+        channels=channels or stated("image_channels") or 1,
         multiple=multiple,
-        min_side=max(16, multiple),
+        min_side=max(16, multiple, stated("min_side") or 0),
+        max_side=min(MAX_SIDE, stated("max_side") or MAX_SIDE),
+        size=as_size(size) if isinstance(size, tuple) and len(size) == 2 else None,
         tile_overlap=stated("tile_overlap"),
         **fields,
     )
@@ -52,10 +63,13 @@ class Contract(nn.Module):
         padded = F.pad(x, [0, self.padded(w) - w, 0, self.padded(h) - h], mode="reflect")
         y = self.network(padded)
         # Cropping and broadcasting would hide a wrong shape.
+        if not isinstance(y, Tensor):
+            raise ValueError(f"the network gave a {type(y).__name__}, not a tensor")
         if not torch.compiler.is_exporting() and y.shape != padded.shape:
             raise ValueError(f"the network turned {tuple(padded.shape)} into {tuple(y.shape)}")
         # Adding the change, instead of undoing the scaling, keeps an identity network exact.
-        denoised = image + (y[:, :, :h, :w] - x) * self.scale
+        y = y[:, :, :h, :w]
+        denoised = image + (-y if self.spec.predicts_noise else y - x) * self.scale
         return torch.where(padding | (image < self.low) | (image > self.high), image, denoised)
 
 

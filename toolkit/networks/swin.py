@@ -69,16 +69,18 @@ class WindowAttention(nn.Module):
 class SwinBlock(nn.Module):
     """Pre-norm window attention and MLP on (N, H, W, C); H and W are multiples of the window."""
 
-    def __init__(self, width: int, heads: int, window: int, shift: int) -> None:
+    def __init__(
+        self, width: int, heads: int, window: int, shift: int, hidden: int | None = None
+    ) -> None:
         super().__init__()
         self.window = window
         self.shift = shift
         self.norm1 = nn.LayerNorm(width)
         self.attn = WindowAttention(width, heads, window)
         self.norm2 = nn.LayerNorm(width)
-        self.fc1 = nn.Linear(width, 4 * width)
+        self.fc1 = nn.Linear(width, hidden or 4 * width)
         self.act = nn.GELU()
-        self.fc2 = nn.Linear(4 * width, width)
+        self.fc2 = nn.Linear(hidden or 4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         _, h, w, _ = x.shape

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from toolkit.networks.layers import check_switches, conv
 from toolkit.networks.swin import SwinBlock
 from toolkit.networks.wavelet import DWT, IDWT
 
@@ -16,16 +17,12 @@ STAGES = 3
 WINDOW = 8
 
 
-def conv3(inputs: int, outputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
-
-
 class ResidualBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.conv1 = conv3(width, width)
+        self.conv1 = conv(3, width, width)
         self.act = nn.ReLU()
-        self.conv2 = conv3(width, width)
+        self.conv2 = conv(3, width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = x + self.conv2(self.act(self.conv1(x)))
@@ -41,7 +38,7 @@ class Stage(nn.Module):
         self.swins = nn.Sequential(
             *(SwinBlock(width, heads, WINDOW, shift=i % 2 * WINDOW // 2) for i in range(nt))
         )
-        self.fuse = conv3(width * (bool(nc) + bool(nt)), width)
+        self.fuse = conv(3, width * (bool(nc) + bool(nt)), width)
 
     def streams(self, x: Tensor) -> list[Tensor]:
         streams = []
@@ -78,11 +75,12 @@ class WaveletDFDSNet(nn.Module):
             raise ValueError("nc and nt must not be negative, and one must be above 0")
         if min(width, heads, channels) < 1 or (nt and width % heads):
             raise ValueError("width, heads and channels must be positive, and heads divide width")
+        check_switches(dwt=dwt)
         bands = 4 * channels if dwt else channels
         self.dwt = DWT(channels, wavelet) if dwt else nn.Identity()
-        self.head = conv3(bands, width)
+        self.head = conv(3, bands, width)
         self.stages = nn.Sequential(*(Stage(width, nc, nt, heads) for _ in range(STAGES)))
-        self.tail = conv3(width, bands)
+        self.tail = conv(3, width, bands)
         self.idwt = IDWT(channels, wavelet) if dwt else nn.Identity()
         # Training starts close to the identity.
         with torch.no_grad():

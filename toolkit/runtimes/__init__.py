@@ -50,6 +50,7 @@ RUNTIMES = {
     "openvino": Entry(("cpu",), ("module", "onnx")),
     "onnxruntime": Entry(DEVICES, ("module", "onnx")),
     "torch": Entry(DEVICES, ("module",)),
+    "numpy": Entry(("cpu",), ("baseline",)),
 }
 
 
@@ -83,6 +84,10 @@ def choose(kind: str, runtime: str | None, device: str | None) -> tuple[str, str
         raise ToolkitError(f"There is no runtime {runtime!r}.\nChoose from: {', '.join(RUNTIMES)}.")
     device = device or ("cuda" if kind == "engine" or runtime == "tensorrt" else "cpu")
     able = [name for name, e in RUNTIMES.items() if kind in e.kinds and device in e.devices]
+    if kind == "baseline" and (not able or runtime not in (None, *able)):
+        raise ToolkitError(
+            "BM3D and K-SVD run only on NumPy, on a CPU.\nDrop --runtime and --device."
+        )
     if not able:
         raise ToolkitError("An engine runs only on cuda.\nOn a CPU, use its model or ONNX file.")
     if runtime is not None and runtime not in able:

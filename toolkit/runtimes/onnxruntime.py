@@ -65,7 +65,8 @@ class WholeGraph:
 
 
 def _compile_piece(pool: ThreadPoolExecutor, piece: Piece, threads: int) -> Step:
-    session = _cpu_session(piece.graph, threads=1)
+    streams = min(threads, len(piece.calls))
+    session = _cpu_session(piece.graph, threads // streams, spins=False)
     bindings = []
     for inputs, outputs in piece.calls:
         bindings.append(binding := session.io_binding())
@@ -80,7 +81,7 @@ def _compile_piece(pool: ThreadPoolExecutor, piece: Piece, threads: int) -> Step
             for binding in queue:
                 session.run_with_iobinding(binding)
 
-        helpers = [pool.submit(drain) for _ in range(threads - 1)]
+        helpers = [pool.submit(drain) for _ in range(streams - 1)]
         try:
             drain()
         finally:
@@ -125,8 +126,11 @@ def _cause(error: Exception) -> str:
     return fault[0] if fault else first_line(error)
 
 
-def _cpu_session(graph: bytes, threads: int) -> Any:
+def _cpu_session(graph: bytes, threads: int, *, spins: bool = True) -> Any:
+    """Idle threads that spin would take the cores from the next session."""
     options = require("onnxruntime", "cpu").SessionOptions()
+    if not spins:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     options.intra_op_num_threads = threads
     return _session(graph, options, "cpu", {})
 

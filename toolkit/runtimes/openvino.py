@@ -54,7 +54,8 @@ def _compile_piece(piece: Piece, threads: int) -> Step:
     inputs, _ = piece.calls[0]
     # Were a table's length fixed, every stream and request would allocate a table of its own.
     shapes = {name: (-1, *inputs[name].shape[1:]) for name in piece.tables}
-    compiled = _compile(piece.graph, shapes, {"NUM_STREAMS": threads} | _unpinned(threads))
+    streams = min(threads, len(piece.calls))
+    compiled = _compile(piece.graph, shapes, {"NUM_STREAMS": streams} | _unpinned(threads))
     requests = []
     for inputs, outputs in piece.calls:
         requests.append(request := compiled.create_infer_request())

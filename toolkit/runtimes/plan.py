@@ -13,6 +13,8 @@ from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 Arrays = dict[str, NDArray[Any]]
 
 CACHE_LINE = 64
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+LAYER_BYTES = 2**21
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,13 @@ class Piece:
     """A graph and its independent calls, each with input and output arrays.
 
     `tables` names the inputs that are shared by the calls, which only gather rows from them.
+    `multiplies` marks a single call with layers in it, which is worth sharing among threads.
     """
 
     graph: bytes
     calls: list[tuple[Arrays, Arrays]]
     tables: tuple[str, ...] = ()
+    multiplies: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,11 @@ class Plan:
                 self.steps += self._copies(run[0])
             else:
                 piece, inputs = self._extract(run, [], [self._types[name] for name in outputs])
-                self.steps.append(Piece(piece, [(inputs, {n: self._array(n) for n in outputs})]))
+                call = inputs, {name: self._array(name) for name in outputs}
+                self.steps.append(Piece(piece, [call], multiplies=any(map(self._is_layer, run))))
+
+    def _is_layer(self, node: NodeProto) -> bool:
+        return node.op_type in PRODUCTS and self._bytes(node.output[0]) >= LAYER_BYTES
 
     def _cut(self, nodes: Sequence[NodeProto]) -> list[list[NodeProto]]:
         """Group nodes into steps. Loops write straight into the Reshape and Concat after them."""

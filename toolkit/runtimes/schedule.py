@@ -32,7 +32,7 @@ class Schedule:
     """A runtime for one shape.
 
     `compile_piece(piece, threads)` returns a function that makes all of the piece's calls, each on
-    one thread, and that does not return or raise while any is still running.
+    one thread unless there is only one, and that does not return or raise while any is running.
     """
 
     def __init__(
@@ -44,7 +44,8 @@ class Schedule:
         def prepare(step: Copy | Piece) -> Step:
             if isinstance(step, Copy):
                 return partial(np.copyto, step.target, step.source)
-            return compile_piece(step, min(threads // lanes, len(step.calls)))
+            own = threads // lanes
+            return compile_piece(step, own if step.multiplies else min(own, len(step.calls)))
 
         with ThreadPoolExecutor(threads) as pool:
             self._steps = list(pool.map(prepare, plan.steps))

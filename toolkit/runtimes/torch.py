@@ -121,8 +121,8 @@ def _running(device: str, shape: tuple[int, ...], *, without_tf32: bool = True) 
     except Exception as error:  # The user's own code may raise anything.
         raise ToolkitError(
             f"The model fails on a batch of {shape}: {first_line(error)}.\n"
-            "It must map (N, C, H, W) to the same shape. If its sides must be multiples "
-            "of a number, set that as its attribute `multiple`."
+            "It must map (N, C, H, W) to the same shape. Give --multiple N if its sides must be "
+            "multiples of a number, and --channels N if C is not 1."
         ) from error
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from toolkit import parity
 from toolkit.export.cases import Slices, calibration_images, tuning_images
 from toolkit.export.precision.survey import survey
-from toolkit.export.rewrites import folded, rewrite, work_left
 from toolkit.export.rewrites.products import Arithmetic, Mix
+from toolkit.export.rewriting import folded, rewrite, work_left
 from toolkit.networks.contract import Contract
 from toolkit.progress import Progress
 from toolkit.runtimes.torch import Eager
@@ -66,6 +66,8 @@ class Search:
         if precision == "fp16":
             faults = {name: usage.fp16_fault() for name, usage in self._usages.items()}
             reasons |= {name: fault for name, fault in faults.items() if fault}
+        if precision == "int8":
+            reasons |= {name: u.not_int8 for name, u in self._usages.items() if u.not_int8}
         if precision == "bf16" and not self._for_cpu:
             transposed = [name for name, usage in self._usages.items() if usage.transposed]
             reasons |= dict.fromkeys(

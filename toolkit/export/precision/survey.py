@@ -22,11 +22,15 @@ INT8_QUIETEST = 0.5
 
 @dataclass
 class Usage:
-    """`low` and `high` bound each input channel. `largest` has the largest magnitudes, by role."""
+    """`low` and `high` bound each input channel. `largest` has the largest magnitudes, by role.
+
+    `not_int8` says why the layer cannot take int8, if it cannot.
+    """
 
     low: Tensor
     high: Tensor
     transposed: bool
+    not_int8: str | None
     largest: dict[str, float] = field(default_factory=dict)
     macs: int = 0
 
@@ -53,7 +57,8 @@ def survey(model: Contract, images: Iterable[Batch]) -> dict[str, Usage]:
         axis = -1 if isinstance(layer, nn.Linear) else -3
         rows = inputs[0].movedim(axis, 0).reshape(inputs[0].shape[axis], -1)
         low, high = rows.amin(1), rows.amax(1)
-        usage = usages.setdefault(name, Usage(low, high, isinstance(layer, nn.ConvTranspose2d)))
+        transposed, obstacle = isinstance(layer, nn.ConvTranspose2d), vars(layer).get("not_int8")
+        usage = usages.setdefault(name, Usage(low, high, transposed, obstacle))
         usage.low, usage.high = torch.minimum(usage.low, low), torch.maximum(usage.high, high)
         usage.macs += layer.weight.numel() * output.numel() // output.shape[axis]
         roles = {"inputs": torch.stack([low, high]), "weights": layer.weight, "outputs": output}

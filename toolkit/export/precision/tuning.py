@@ -7,20 +7,23 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 from msgspec.structs import replace
 
 from toolkit import parity, runtimes
 from toolkit.budget import Request, limits
 from toolkit.errors import ToolkitError, ToolkitWarning, VerificationError, first_line
 from toolkit.export.building import build
-from toolkit.export.cases import Slices, verification_cases
+from toolkit.export.cases import Slices, study_shape, verification_cases
 from toolkit.export.precision import fusing
 from toolkit.export.precision.search import Fit, Search
 from toolkit.export.runners import cpu_runners, graph_runner, program_runner, reference_of
 from toolkit.export.target import Target
 from toolkit.models import Model
+from toolkit.networks.contract import Contract
 from toolkit.progress import Progress
 from toolkit.runtimes import Batch
+from toolkit.runtimes.torch import Eager
 from toolkit.spec import HALVES, Precision, Reduction, Spec, Trial
 
 Ladder = tuple[Precision, ...]
@@ -61,7 +64,9 @@ class Tuner:
         self._model, self._spec, self._request, self._target = model, spec, request, target
         self._slices, self._progress = slices, progress
         self._budget = request.budget(spec)
-        self._search = Search(model.module, slices, progress, for_cpu=target.for_cpu)
+        self._search = Search(
+            _for_study(model.module, spec), slices, progress, for_cpu=target.for_cpu
+        )
         self._cases = verification_cases(spec, slices, reduced=True)
         self._cases["probe"] = parity.probe_input(spec)
         self._expected: dict[str, Batch] = {}
@@ -212,6 +217,15 @@ class Tuner:
             f"No layer of {name} can be in {precision} within {rms} RMS.\n{''.join(listed)}"
             "Use --precision auto or fp32, or a larger --max-error."
         )
+
+
+def _for_study(model: Contract, spec: Spec) -> Contract:
+    """A network that fails on small images is studied at the size that it will get."""
+    try:
+        Eager(model).run(np.zeros(study_shape(model.spec), np.float32))
+    except ToolkitError:
+        return Contract(model.network, replace(model.spec, size=spec.usual_shape[2:])).eval()
+    return model
 
 
 def _noting(spec: Spec, **facts: Any) -> Spec:

@@ -113,7 +113,7 @@ class _DirectAttention(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         if self.q.precision == "fp32":
             # A plain transpose would be merged into each of the three products, and so done thrice.
-            x = _transposed(x.unflatten(1, (2, -1)))
+            x = _transposed(x.unflatten(1, (2 - x.shape[1] % 2, -1)))
         else:
             # These products repack their input anyway.
             x = self.q.operand(x).mT

@@ -70,16 +70,14 @@ def raster(shape: tuple[int, ...]) -> Layout:
     return np.arange(1, math.prod(shape) + 1).reshape(shape)
 
 
-def patches(layout: Layout, step: int | tuple[int, int], margin: int = 0) -> Layout:
+def patches(layout: Layout, step: int, margin: int = 0) -> Layout:
     """Cut (N, H, W) into patches of `step`, each with a `margin`. Beyond the image are zeros.
 
     Returns (N, H / step, W / step, rows in a patch).
     """
-    down, across = (step, step) if isinstance(step, int) else step
-    below, beside = margin + -layout.shape[1] % down, margin + -layout.shape[2] % across
+    below, beside = (margin + -side % step for side in layout.shape[1:])
     padded = np.pad(layout, ((0, 0), (margin, below), (margin, beside)))
-    sides = (down + 2 * margin, across + 2 * margin)
-    views = sliding_window_view(padded, sides, (1, 2))[:, ::down, ::across]
+    views = sliding_window_view(padded, (step + 2 * margin,) * 2, (1, 2))[:, ::step, ::step]
     return views.reshape(*views.shape[:3], -1)
 
 

@@ -1,4 +1,4 @@
-"""A 3x3 convolution of a table, one tile of the image at a time.
+"""A convolution of a table, one tile of the image at a time.
 
 This is the form for reduced precision, whose rounding Winograd's transforms would magnify, and for
 few channels, where they cost more than they save.
@@ -7,22 +7,14 @@ few channels, where they cost more than they save.
 import math
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.export.rewrites.products import Convolution, arithmetic_of
-from toolkit.export.rewrites.tables import (
-    Layout,
-    Store,
-    as_index,
-    gather,
-    layout_after,
-    map_groups,
-    patches,
-    raster,
-)
+from toolkit.export.rewrites.packed import Packed
+from toolkit.export.rewrites.products import arithmetic_of
+from toolkit.export.rewrites.tables import Layout, Store, as_index, gather, layout_after, map_groups
+from toolkit.export.rewrites.tiling import Finish, Tiling
 
-# Long rows are quick to gather.
+# Long rows are quick to gather. The pixels are those of a layer with 64 outputs or fewer.
 TILE_WIDTH, TILE_PIXELS = 256, 4096
 
 
@@ -33,44 +25,36 @@ class TiledConv(nn.Module):
     skip_index: Tensor
 
     def __init__(
-        self,
-        conv: nn.Conv2d,
-        sources: list[Layout],
-        *,
-        relu: bool = False,
-        skip: Layout | None = None,
+        self, conv: nn.Conv2d, sources: list[Layout], finish: Finish | None = None
     ) -> None:
         super().__init__()
-        self.product, self.relu = Convolution(conv, arithmetic_of(conv)), relu
-        shape = sources[0].shape
-        width = math.ceil(shape[2] / math.ceil(shape[2] / TILE_WIDTH))
+        self.product, self.finish = Packed(conv, arithmetic_of(conv), (0, 0)), finish or Finish()
+        tiling, block = Tiling(conv, sources[0].shape), self.product.block
+        rows, columns = (-(-n // d) for n, d in zip(tiling.shape[1:], conv.dilation, strict=True))
+        pixels = TILE_PIXELS * 64 / max(conv.out_channels, 64)
+        width = math.ceil(columns / math.ceil(columns / TILE_WIDTH))
         # An even number of tiles, so that even a small image keeps two cores busy.
-        height = math.ceil(shape[1] / (2 * math.ceil(shape[1] * width / TILE_PIXELS / 2)))
+        height = math.ceil(rows / (2 * math.ceil(rows * width / pixels / 2)))
+        tile = height + -height % block, width + -width % block
 
-        def tiles(layout: Layout, margin: int = 0) -> Layout:
-            cut = patches(layout, (height, width), margin)
-            return cut.reshape(-1, height + 2 * margin, width + 2 * margin)
-
-        index = np.stack([tiles(layout, margin=1) for layout in sources], -1)
+        index = np.stack([tiling.inputs(layout, tile) for layout in sources], -1)
         self.register_buffer("index", as_index(index))
-        if skip is not None:
-            self.register_buffer("skip_index", as_index(tiles(skip)))
-        self.rows = len(index) * height * width
-        self.layout = layout_after(tiles(raster(shape)), shape)
+        if self.finish.skip is not None:
+            self.register_buffer("skip_index", as_index(tiling.outputs(tile, self.finish.skip)))
+        self.rows = len(index) * math.prod(tile)
+        self.layout = layout_after(tiling.outputs(tile), tiling.shape)
 
     def forward(self, table: Tensor, skip: Tensor | None = None, store: Store = None) -> Tensor:
         product = self.product
 
-        def convolve(index: Tensor, skip_index: Tensor | None = None) -> Tensor:
+        def convolve(index: Tensor, *skip_index: Tensor) -> Tensor:
+            def skipped() -> Tensor:
+                assert skip is not None
+                return gather(skip, *skip_index)[None].permute(0, 3, 1, 2)
+
             # A runtime works channels last anyway, and drops these transposes.
             x = product.operand(gather(table, index).flatten(2)[None]).permute(0, 3, 1, 2)
-            x = product.widen(F.conv2d(x, product.weights(), product.biases()))
-            if self.relu:
-                x = x.relu()
-            if skip is not None and skip_index is not None:
-                x = x + gather(skip, skip_index)[None].permute(0, 3, 1, 2)
+            x = self.finish(product.multiply(x), skipped)
             return (x if store is None else store(x, 1)).permute(0, 2, 3, 1)
 
-        if skip is None:
-            return map_groups(convolve, self.index)
-        return map_groups(convolve, self.index, self.skip_index)
+        return map_groups(convolve, self.index, *([] if skip is None else [self.skip_index]))

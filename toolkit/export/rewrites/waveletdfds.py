@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from toolkit.export.rewrites import attention
@@ -11,6 +11,7 @@ from toolkit.export.rewrites.collapse import Narrowing, Widening
 from toolkit.export.rewrites.products import arithmetic_of, product_of
 from toolkit.export.rewrites.tables import Layout, Store, as_index, gather, raster, table_of
 from toolkit.export.rewrites.tiled import TiledConv
+from toolkit.export.rewrites.tiling import Finish
 from toolkit.export.rewrites.windows import WindowedBlock, WindowedBlocks
 from toolkit.export.rewrites.winograd import WinogradConv
 from toolkit.networks.swin import SwinBlock
@@ -155,9 +156,9 @@ class _Residual(nn.Module):
         self.conv1 = (
             Widening(head, block.conv1, raster(source.shape))
             if head
-            else _conv(block.conv1, [source], relu=True)
+            else _conv(block.conv1, [source], Finish(before=torch.relu))
         )
-        self.conv2 = _conv(block.conv2, [self.conv1.layout], skip=source)
+        self.conv2 = _conv(block.conv2, [self.conv1.layout], Finish(skip=source))
         self.reader = product_of(block.conv2)
 
     def forward(self, table: Tensor, bands: Tensor, store: Store = None) -> Tensor:
@@ -169,6 +170,8 @@ class _Residual(nn.Module):
         return out
 
 
-def _conv(conv: nn.Conv2d, sources: list[Layout], **options: Any) -> WinogradConv | TiledConv:
+def _conv(
+    conv: nn.Conv2d, sources: list[Layout], finish: Finish | None = None
+) -> WinogradConv | TiledConv:
     form = WinogradConv if arithmetic_of(conv).precision == "fp32" else TiledConv
-    return form(conv, sources, **options)
+    return form(conv, sources, finish)

@@ -91,14 +91,16 @@ class WindowedBlocks(nn.Module):
 
     index: Tensor
 
-    def __init__(self, blocks: Iterable[nn.Module], shape: tuple[int, int, int]) -> None:
+    def __init__(
+        self, blocks: Iterable[nn.Module], shape: tuple[int, int, int], *, for_cpu: bool = False
+    ) -> None:
         super().__init__()
         self.blocks = nn.Sequential()
         # Nothing is padded here, so the tables go without their row of zeros.
         layout = raster(shape) - 1
         for block in blocks:
             assert isinstance(block, SwinBlock)
-            self.blocks.append(windowed := WindowedBlock(block, layout, for_cpu=False))
+            self.blocks.append(windowed := WindowedBlock(block, layout, for_cpu=for_cpu))
             layout = windowed.layout - 1
         self.register_buffer("index", as_index(layout))
 

@@ -1,0 +1,139 @@
+"""The rewrites that depend on the size or the device, for any network after its swaps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.budget import limits
+from toolkit.export.rewrites import attention, chains
+from toolkit.export.rewrites.packed import Packed, block_of
+from toolkit.export.rewrites.products import arithmetic_of, layers_of
+from toolkit.export.rewrites.tables import gather, map_groups
+from toolkit.export.rewrites.tiling import padding_of
+from toolkit.export.rewrites.windows import WindowedBlocks
+from toolkit.export.swaps import dran, qae, swin
+from toolkit.export.swaps.calls import Call, record_shapes, trial_input
+from toolkit.export.swaps.dataflow import dataflow
+from toolkit.networks.contract import Contract
+from toolkit.networks.ctformer import CTformer
+from toolkit.networks.own import duplicate
+from toolkit.networks.swin import SwinBlock
+from toolkit.spec import GROUPS, Shape
+
+# Every layer on a table has an index of its pixels, and an ONNX file cannot pass 2 GB.
+MOST_TABLE_PIXELS = 2**22
+# Of the fp32 tolerance, on a small image. A large one has rarer errors, and a runtime its own.
+ROUNDING_SHARE = 0.25
+
+
+def rewrite(
+    model: Contract, shape: Shape | None, *, for_cpu: bool, for_gpu: bool
+) -> tuple[nn.Module, list[str]]:
+    """Use up the network of `model`, for an input of `shape` or any. Name the rewrites."""
+    network, applied = model.network, []
+    for path, module in list(network.named_modules()):
+        if isinstance(module, dran.Mixed) and model.spec.batch is not None:
+            module.one_by_one = True
+            applied.append("kernels mixed for each image")
+        if isinstance(module, qae.Three) and for_gpu and (one := module.merged()) is not module:
+            network.set_submodule(path, one)
+            applied.append("merged quadratic convolutions")
+    applied += _order_windows(network, shape, for_cpu=for_cpu)
+    if shape is not None and for_cpu:
+        if type(network) is CTformer:
+            network.denoise_tiles = _tile_by_tile(network.denoise_tiles)  # type: ignore[method-assign,assignment]
+            applied.append(GROUPS)
+        elif (chained := _chained(model, shape)) is not None:
+            network = chained
+            applied += ["Winograd convolutions", GROUPS]
+        applied += _pack_last_layers(network)
+    return network, sorted(dict.fromkeys(applied), key=GROUPS.__eq__)
+
+
+def _order_windows(network: nn.Module, shape: Shape | None, *, for_cpu: bool) -> list[str]:
+    blocks = {path: m for path, m in network.named_modules() if isinstance(m, swin.ForeignBlock)}
+    calls = record_shapes(network, shape) if blocks and shape else {}
+    applied = []
+    for path, foreign in blocks.items():
+        block = foreign.block
+        assert isinstance(block, SwinBlock)
+        maps = {foreign.map_of(*call.args, **call.kwargs) for call in calls.get(path, ())}
+        if len(maps) == 1 and (fixed := maps.pop()) is not None:
+            foreign.block = WindowedBlocks([block], fixed, for_cpu=for_cpu)
+            applied += ["window order", GROUPS] if for_cpu else ["window order"]
+        else:
+            block.add_module("attn", attention.Attention(block.attn, shares_masks=True))
+    return applied
+
+
+def _tile_by_tile(denoise: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    def run(tiles: Tensor) -> Tensor:
+        table = tiles.flatten(1)
+
+        def one(number: Tensor) -> Tensor:
+            return denoise(gather(table, number).reshape(1, *tiles.shape[1:])).flatten(1)
+
+        return map_groups(one, torch.arange(len(tiles))[:, None]).reshape(tiles.shape)
+
+    return run
+
+
+def _pack_last_layers(network: nn.Module) -> list[str]:
+    narrow = [
+        layer
+        for layer in layers_of(network).values()
+        if isinstance(layer, nn.Conv2d) and block_of(layer) > 1 and layer.kernel_size[0] % 2
+    ]
+    for layer in narrow:
+        layer.product = Packed(layer, arithmetic_of(layer), padding_of(layer))
+        layer.forward = layer.product.forward  # type: ignore[method-assign,assignment]
+    return ["packed last layer"] if narrow else []
+
+
+def _chained(model: Contract, shape: Shape) -> nn.Module | None:
+    """With the largest tile whose rounding is well within the tolerance of fp32."""
+    if shape[0] * shape[2] * shape[3] > MOST_TABLE_PIXELS:
+        return None
+    for tile in (4, 2):
+        network, taken = _on_tables(model.network, shape, tile)
+        if not taken or (image := trial_input(model)) is None:
+            return None
+        small, _ = _on_tables(model.network, tuple(image.shape), tile, taken)
+        error = (small(image.clone()) - model.network(image.clone())).abs().max() * model.scale
+        import os
+
+        if os.environ.get("V"):
+            print("tile", tile, float(error), sum(map(len, taken.values())))
+        if error <= ROUNDING_SHARE * limits(model.spec).max:
+            return network
+    return None
+
+
+def _on_tables(
+    network: nn.Module,
+    shape: tuple[int, ...],
+    tile: int,
+    anyway: dict[str, list[str]] | None = None,
+) -> tuple[nn.Module, dict[str, list[str]]]:
+    """Rewrite the outermost parts that can be traced, in a copy. Name what each took, by path."""
+    calls, taken = record_shapes(network, shape), {}
+
+    def visit(module: nn.Module, path: str) -> nn.Module:
+        if sum(isinstance(part, nn.Conv2d) for part in module.modules()) < 2:
+            return module
+        own: list[Call] = calls.get(path, [])
+        graph: Any = dataflow(module, own[0]) if len(own) == 1 else None
+        if graph is None:
+            for name, child in module.named_children():
+                module.add_module(name, visit(child, f"{path}.{name}".lstrip(".")))
+        elif names := chains.on_tables(
+            graph, own[0].args[0].shape, tile, anyway=anyway and anyway.get(path, ())
+        ):
+            taken[path] = names
+            module.tables = graph
+            module.forward = graph.forward  # type: ignore[method-assign]
+        return module
+
+    return visit(duplicate(network), ""), taken

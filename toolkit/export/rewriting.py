@@ -1,0 +1,79 @@
+"""Applies the swaps, the precisions and the rewrites to a copy of a network."""
+
+import torch
+from msgspec.structs import replace
+from torch import nn
+
+from toolkit.errors import ToolkitError
+from toolkit.export.rewrites import general, waveletdfds
+from toolkit.export.rewrites.products import Mix, assign
+from toolkit.export.swaps import swapped
+from toolkit.networks.contract import Contract
+from toolkit.networks.own import duplicate
+from toolkit.networks.waveletdfds import WaveletDFDSNet
+from toolkit.runtimes.torch import true_fp32
+from toolkit.spec import UNSIGNED, Shape
+
+
+def rewrite(
+    model: Contract,
+    shape: Shape | None,
+    *,
+    for_cpu: bool,
+    for_gpu: bool = False,
+    mix: Mix | None = None,
+) -> Contract:
+    """Fix `model` at `shape`, if there is one, with the layers of `folded(model)` as in `mix`.
+
+    Without `for_cpu` or `for_gpu`, only rewrites that suit every device apply. Without `mix`, all
+    are exact. The parts that the Spec's reduction calls `fused` get their kernels.
+    """
+    spec, padded = model.spec, None
+    if shape is not None:
+        spec = replace(spec, size=shape[2:], batch=shape[0])
+        padded = (*shape[:2], model.padded(shape[2]), model.padded(shape[3]))
+    if _is_known(model.network) and not (mix or shape):
+        return Contract(model.network, spec).eval()
+    try:
+        copy = folded(Contract(model.network, spec))
+    except ToolkitError:
+        if mix:
+            raise
+        return Contract(model.network, spec).eval()  # It cannot be copied, and needs no rewrite.
+    network: nn.Module = copy.network
+    with torch.no_grad(), true_fp32("cpu"):
+        assign(network, mix or {})
+        if isinstance(network, WaveletDFDSNet) and _is_known(network):
+            network, applied = waveletdfds.rewrite(
+                network,
+                padded and (padded[0], *padded[2:]),
+                for_cpu=for_cpu,
+                fused=spec.reduction.fused if spec.reduction else (),
+            )
+        else:
+            network, added = general.rewrite(copy, padded, for_cpu=for_cpu, for_gpu=for_gpu)
+            applied = (*copy.spec.rewrites, *added)
+    if any(arithmetic.unsigned for arithmetic in (mix or {}).values()):
+        applied = (*applied, UNSIGNED)
+    return Contract(network, replace(spec, rewrites=applied)).eval()
+
+
+def folded(model: Contract) -> Contract:
+    """A copy whose layers, and their inputs, are those that they have after every rewrite."""
+    if not _is_known(model.network):
+        network, applied = swapped(model)
+        return Contract(duplicate(network), replace(model.spec, rewrites=applied)).eval()
+    network = duplicate(model.network)
+    with torch.no_grad(), true_fp32("cpu"):
+        waveletdfds.fold(network)
+    return Contract(network, model.spec).eval()
+
+
+def work_left(model: Contract, *, for_cpu: bool) -> dict[str, float]:
+    """The share of a layer's work that the rewrites leave, where it is not all."""
+    return waveletdfds.WORK_LEFT if for_cpu and _is_known(model.network) else {}
+
+
+def _is_known(network: nn.Module) -> bool:
+    # Not isinstance: a subclass may compute something else.
+    return type(network) is WaveletDFDSNet

@@ -1,0 +1,88 @@
+"""Swaps parts of any network for exact forms that export, or that run faster, at every size.
+
+A part is recognised by what it looks like, and swapped only if it computes the same.
+"""
+
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from toolkit.errors import ToolkitError
+from toolkit.export.swaps import convs, ctformer, dran, multihead, norms, qae, swin, wavelets
+from toolkit.export.swaps.calls import Call, agree, record, trial_input
+from toolkit.networks.contract import Contract
+from toolkit.networks.own import duplicate
+from toolkit.runtimes.torch import true_fp32
+
+Swap = Callable[[nn.Module, Call], nn.Module | None]
+"""Given a module, which it leaves as it is, and a call of it: what may take its place."""
+Swapped = tuple[nn.Module, tuple[str, ...]]
+
+SWAPS: dict[str, Swap] = {
+    "wavelets as convolutions": wavelets.swap,
+    "hand-written LayerNorm as the standard one": norms.layer_norm,
+    "Swin blocks with folded norms": swin.swap,
+    "MultiheadAttention as linear layers": multihead.swap,
+    "fold and unfold as gathers, and low-rank attention": ctformer.swap,
+    "dynamic convolutions with folded BatchNorm": dran.swap,
+    "quadratic layers at width 16": qae.swap,
+    "edge filters merged into each block": convs.edges,
+    "transposed convolutions as plain ones": convs.untransposed,
+    "folded BatchNorm": norms.batch_norm,
+}
+
+_done: WeakKeyDictionary[nn.Module, Swapped] = WeakKeyDictionary()
+
+
+def swapped(model: Contract) -> Swapped:
+    """The network with its swaps, which the caller must not change, and their names."""
+    if (found := _done.get(model.network)) is None:
+        with torch.no_grad(), true_fp32("cpu"), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            found = _swap_all(model)
+        if found[1]:
+            _done[model.network] = found
+    return found
+
+
+def _swap_all(model: Contract) -> Swapped:
+    network, applied = model.network, []
+    try:
+        working = duplicate(network)
+    except ToolkitError:
+        return network, ()
+    if (image := trial_input(model)) is None:
+        return network, ()
+    calls = record(working, image)
+    for name, swap in SWAPS.items():
+        if found := dict(_candidates(working, "", calls, swap)):
+            trial = _with(duplicate(working), found)
+            # A parent may reach into a part, and so depend on more than its output.
+            if agree(network, trial, Call((image,), {})):
+                working, calls = trial, record(trial, image)
+                applied.append(name)
+    return (working, tuple(applied)) if applied else (network, ())
+
+
+def _candidates(
+    module: nn.Module, path: str, calls: dict[str, list[Call]], swap: Swap
+) -> list[tuple[str, nn.Module]]:
+    """The outermost parts that `swap` takes."""
+    if path in calls and (candidate := swap(module, calls[path][0])) is not None:
+        if all(agree(module, candidate.eval(), call.at_random()) for call in calls[path]):
+            return [(path, candidate)]
+    return [
+        found
+        for name, child in module.named_children()
+        for found in _candidates(child, f"{path}.{name}".lstrip("."), calls, swap)
+    ]
+
+
+def _with(network: nn.Module, parts: dict[str, nn.Module]) -> nn.Module:
+    if "" in parts:
+        return parts[""]
+    for path, part in parts.items():
+        network.set_submodule(path, part)
+    return network

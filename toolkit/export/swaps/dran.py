@@ -1,0 +1,60 @@
+"""DRAN's dynamic convolution, in forms that export at any batch."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolkit.export.rewrites.products import arithmetic_of, lower
+from toolkit.export.swaps.calls import Call, is_plain
+from toolkit.export.swaps.layers import conv2d
+from toolkit.export.swaps.norms import affine_of
+from toolkit.networks.dran import DRAN, KERNELS, WIDTH, DynamicConv
+from toolkit.networks.own import duplicate
+
+
+def swap(module: Any, call: Call) -> nn.Module | None:
+    if not is_plain(module, DRAN):
+        return None
+    network: DRAN = duplicate(module)
+    for i, layer in enumerate(list(network.block1)):
+        if isinstance(layer, DynamicConv):
+            network.block1[i] = Mixed(layer, network.block1[i + 1])
+            network.block1[i + 1] = nn.Identity()
+    return network
+
+
+class Mixed(nn.Module):
+    """Runs all the kernels and mixes their outputs, or with `one_by_one` mixes the kernels.
+
+    That takes a quarter of the work, but needs a fixed batch. The shares sum to 1, so the norm
+    after it folds into each kernel.
+    """
+
+    one_by_one = False
+
+    def __init__(self, source: DynamicConv, norm: nn.Module) -> None:
+        super().__init__()
+        gain, offset = affine_of(norm)
+        self.attention = source.attention
+        weight, bias = source.weight * gain[:, None, None, None], source.bias * gain + offset
+        self.kernels = conv2d(weight.flatten(0, 1), bias.flatten(), padding=1)
+        self.kernels.not_int8 = "its kernel is mixed for each image"  # type: ignore[assignment]
+
+    def forward(self, x: Tensor) -> Tensor:
+        shares = self.attention(x)
+        if not self.one_by_one:
+            each: Tensor = self.kernels(x).unflatten(1, (KERNELS, WIDTH))
+            return (each * shares[:, :, None, None, None]).sum(1)
+        assert self.kernels.bias is not None
+        precision = arithmetic_of(self.kernels).precision
+        weights = (shares @ self.kernels.weight.reshape(KERNELS, -1)).reshape(
+            -1, WIDTH, WIDTH, 3, 3
+        )
+        biases = shares @ self.kernels.bias.reshape(KERNELS, -1)
+        images = [
+            F.conv2d(lower(x[i : i + 1], precision), lower(weights[i], precision), padding=1)
+            for i in range(len(x))
+        ]
+        return lower(torch.cat(images), precision).float() + biases[:, :, None, None]
