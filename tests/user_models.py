@@ -123,3 +123,58 @@ class Cancels(nn.Module):
 
     def forward(self, x):
         return self.conv(x) - 29 * x
+
+
+class Sorts(nn.Module):
+    """ONNX has no such operator."""
+
+    def forward(self, x):
+        return x + 0 * torch.linalg.eigvalsh(x[..., :4, :4]).sum()
+
+
+class Nested(nn.Module):
+    def __init__(self, part="NotExportable"):
+        super().__init__()
+        self.body = nn.Sequential(nn.Identity(), globals()[part]())
+
+    def forward(self, x):
+        return self.body(x)
+
+
+class OtherWhenLarge(nn.Module):
+    """No ordinary verification image is this large."""
+
+    def forward(self, x):
+        return x + 0.01 if x.shape[2] > 700 else x * 1
+
+
+class OtherAtBatchSeven(nn.Module):
+    def forward(self, x):
+        return x + 0.01 if x.shape[0] == 7 else x * 1
+
+
+class PadsOnlyIfNeeded(nn.Module):
+    """It asks about the size, but its two paths agree."""
+
+    def forward(self, x):
+        h, w = x.shape[2:]
+        if h % 100:
+            x = nn.functional.pad(x, [0, 0, 0, (100 - h % 100) % 100])
+        return 1.01 * x[:, :, :h, :w]
+
+
+class PlainNumbers(nn.Module):
+    def forward(self, x):
+        return x + 1e-4 * len(range(x.shape[3]))
+
+
+class Noise(nn.Module):
+    def __init__(self, gain, side=(1, 1), channels=1, halves=False):
+        super().__init__()
+        assert isinstance(side, tuple)
+        self.gain, self.channels, self.halves = gain, channels, halves
+
+    def forward(self, x):
+        if self.halves:
+            x = nn.functional.pixel_shuffle(nn.functional.pixel_unshuffle(x, 4), 4)
+        return self.gain * x.roll(self.channels - 1, 1)

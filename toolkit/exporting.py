@@ -1,12 +1,11 @@
 """Writes an ONNX file or an engine. It gets its name only after it has passed verification."""
 
 import hashlib
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-import numpy as np
 import onnx
 from msgspec.structs import replace
 
@@ -28,7 +27,6 @@ from toolkit.spec import MAX_SIDE, Engine, Size, Spec, as_size
 
 # 64 slices of 512x512.
 MAX_BATCH_PIXELS = 2**24
-LARGEST_MIN_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -119,8 +117,7 @@ def _narrow(source: Model, res: int | Size | None, batch: int | None, *, for_eng
         raise ToolkitError(f"A batch of {batch} is out of range.\nUse 1 to {most} at this size.")
     batch = batch or spec.batch or (1 if size or for_engine else None)
     max_side = min(engine.DYNAMIC_MAX_SIDE if for_engine and not size else MAX_SIDE, spec.max_side)
-    min_side = _smallest_side(source) if size is None and source.kind == "module" else spec.min_side
-    narrowed = replace(spec, size=size, batch=batch, min_side=min_side, max_side=max_side)
+    narrowed = replace(spec, size=size, batch=batch, max_side=max_side)
     # Only its probe still ties such a file to the PyTorch module.
     if spec.precision != "fp32" and narrowed.usual_shape != spec.usual_shape:
         raise ToolkitError(
@@ -128,18 +125,6 @@ def _narrow(source: Model, res: int | Size | None, batch: int | None, *, for_eng
             "Give --res and --batch when you export it from its checkpoint."
         )
     return narrowed
-
-
-def _smallest_side(source: Model) -> int:
-    """A deep network can run out of pixels. One that never runs is reported later."""
-    spec, run = source.spec, reference_of(source)[0]
-    side = spec.min_side
-    while side <= LARGEST_MIN_SIDE:
-        with suppress(ToolkitError):
-            run(np.zeros((1, spec.channels, side, side), np.float32))
-            return side
-        side *= 2
-    return spec.min_side
 
 
 def _target(
@@ -179,7 +164,7 @@ def _verified_onnx(
     source: Model, graph: bytes, spec: Spec, name: str, slices: Slices, progress: Progress
 ) -> tuple[bytes, Spec]:
     if spec.reduction is not None and spec.precision != "fp32":
-        probe = parity.make_probe(reference_of(source)[0], spec)
+        probe = parity.make_probe(reference_of(source).run, spec)
         spec = replace(spec, reduction=replace(spec.reduction, probe=probe))
     proto = onnx.load_from_string(graph)
     content, spec = artifacts.pack_onnx(proto, spec)
@@ -192,7 +177,7 @@ def _describe_engine(
 ) -> Spec:
     """The sidecar of `plan`, which is verified if there is a GPU."""
     if spec.reduction is None or (probe := spec.reduction.probe) is None:
-        probe = parity.make_probe(reference_of(source)[0], spec)
+        probe = parity.make_probe(reference_of(source).run, spec)
     else:
         spec = replace(spec, reduction=replace(spec.reduction, probe=None))
     gpu, trt = engine.target_gpu(), nvidia.library()

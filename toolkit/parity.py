@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import astuple, replace
 
 from toolkit.budget import limits
 from toolkit.errors import VerificationError
@@ -16,7 +18,19 @@ from toolkit.spec import Against, Budget, Deviation, Probe, Shape, Spec, Verific
 PROBE_TILE = (61, 67)
 PROBE_SAMPLES = 8191
 
+# How many times PyTorch's own error in fp32 an artifact may have, where that exceeds the limit.
+OWN_ERRORS = 3
+
 Run = Callable[[Batch], Batch]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What an artifact should equal. `in_float64` gives None where that cannot be had."""
+
+    run: Run
+    against: Against
+    in_float64: Callable[[Batch], Batch | None] = lambda batch: None
 
 
 def deviation(case: str, output: Batch, expected: Batch) -> Deviation:
@@ -37,21 +51,40 @@ def describe(found: Deviation, spec: Spec) -> str:
 def compare(
     name: str,
     runs: Mapping[str, Run],
-    reference: Run,
+    reference: Reference,
     cases: Mapping[str, Batch],
-    against: Against,
     spec: Spec,
 ) -> Verification:
     """Check every runtime in `runs` on every case, and keep each case's worst deviation."""
     worst, budget = [], limits(spec)
     for case, batch in cases.items():
-        expected = reference(batch)
-        found = [
-            check(f"{name} on {r}", case, run(batch), expected, spec, budget)
-            for r, run in runs.items()
-        ]
-        worst.append(max(found, key=budget.share))
-    return Verification(against, tuple(runs), budget.max, tuple(worst))
+        outputs = {f"{name} on {runtime}": run(batch) for runtime, run in runs.items()}
+        worst.append(judge(case, outputs, batch, reference, spec))
+    return Verification(reference.against, tuple(runs), budget.max, tuple(worst))
+
+
+def judge(
+    case: str, outputs: Mapping[str, Batch], batch: Batch, reference: Reference, spec: Spec
+) -> Deviation:
+    """The worst of the named `outputs` for `batch`, if all are within the limits."""
+
+    def against(expected: Batch, budget: Budget) -> Deviation:
+        found = [check(name, case, out, expected, spec, budget) for name, out in outputs.items()]
+        return max(found, key=budget.share)
+
+    expected, budget = reference.run(batch), limits(spec)
+    try:
+        return against(expected, budget)
+    except VerificationError:
+        exact = reference.in_float64(batch)
+        own = math.inf if exact is None else float(np.abs(expected - exact).max())
+        # A model that draws random numbers differs from itself too, but not by rounding.
+        if exact is None or not math.isfinite(own) or (reference.run(batch) != expected).any():
+            raise
+    # Nothing can be asked to repeat PyTorch's own rounding, which a norm can magnify without end.
+    floor = OWN_ERRORS * own
+    wider = Budget(*(max(limit, floor) for limit in astuple(budget)))
+    return replace(against(exact, wider), fp32_error=own)
 
 
 def check(

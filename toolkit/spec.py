@@ -35,13 +35,17 @@ Against = Literal["pytorch", "onnx"]
 
 
 class Deviation(Struct, frozen=True):
-    """How far one output is from the reference, in the model's unit."""
+    """How far one output is from the reference, in the model's unit.
+
+    With `fp32_error`, the reference is the module in float64, from which it is so far in fp32.
+    """
 
     case: str
     shape: Shape
     rms: float
     max: float
     bias: float
+    fp32_error: float | None = None
 
 
 class Budget(Struct, frozen=True):
@@ -210,7 +214,7 @@ class Spec(Struct, frozen=True, kw_only=True):
             )
             raise ToolkitError(
                 f"{name} was built for {self.size[0]}x{self.size[1]}, but the image is "
-                f"{height}x{width}.\n{step if self.batch else 'Use a network that takes this size.'}"
+                f"{height}x{width}.\n{step if self.batch else 'Use another network.'}"
             )
         if min(height, width) < self.min_side or max(height, width) > self.max_side:
             step = "Pad the image." if min(height, width) < self.min_side else "Crop the image."

@@ -51,8 +51,9 @@ def check(exported: Model, original: Model, slices: Slices, progress: Progress) 
     else:
         runs = cpu_runners(exported.content, spec)
     progress(f"Verifying on {' and '.join(runs)}", 0, None)
-    reference, against = reference_of(original)
+    reference = reference_of(original)
     if original.kind == "onnx" and original.spec.precision == "fp32":
-        reference = Denoiser(original)  # It checks the size and fills up a fixed batch.
+        # It checks the size and fills up a fixed batch.
+        reference = parity.Reference(Denoiser(original), "onnx")
     cases = verification_cases(spec, slices, reduced=spec.precision != "fp32")
-    return parity.compare(exported.name, runs, reference, cases, against, spec)
+    return parity.compare(exported.name, runs, reference, cases, spec)

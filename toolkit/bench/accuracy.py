@@ -10,13 +10,13 @@ from toolkit import parity
 from toolkit.bench.results import Case
 from toolkit.budget import limits
 from toolkit.errors import ToolkitError
+from toolkit.export.runners import reference_of
 from toolkit.files import PathLike
 from toolkit.images.phantom import phantom
 from toolkit.images.samples import in_unit, read_samples
 from toolkit.models import Model
 from toolkit.quality.metrics import ABDOMEN_WINDOW, score
 from toolkit.runtimes import Batch
-from toolkit.runtimes.torch import Eager
 from toolkit.spec import Shape, Spec
 
 MOST_SLICES = 16
@@ -37,7 +37,8 @@ class Accuracy:
         self._truths = [s.full for s in samples if s.full is not None and model.spec.unit == "HU"]
         self._expected = None
         if model.kind == "module":
-            self._expected = np.stack([Eager(model.module).run(batch) for batch in self.inputs])
+            self._reference = reference_of(model)
+            self._expected = np.stack([self._reference.run(batch) for batch in self.inputs])
 
     def judge(self, case: Case, spec: Spec, outputs: Batch) -> Case:
         """Add the worst image's errors to `case`. Ours must keep to the limits of `spec`."""
@@ -46,8 +47,11 @@ class Accuracy:
         pairs = zip(outputs, self._expected, strict=True)
         errors = [parity.deviation("", output, expected) for output, expected in pairs]
         worst = max(errors, key=limits(spec).share)
-        if worst.max == math.inf or (case.variant == "ours" and limits(spec).share(worst) > 1):
+        if worst.max == math.inf:
             raise ToolkitError(f"Against PyTorch it gives {parity.describe(worst, spec)}")
+        for batch, output, error in zip(self.inputs, outputs, errors, strict=True):
+            if case.variant == "ours" and limits(spec).share(error) > 1:
+                parity.judge("its input", {"It": output}, batch, self._reference, spec)
         loss = self._psnr_db(self._expected) - self._psnr_db(outputs) if self._truths else None
         return replace(
             case,

@@ -19,6 +19,12 @@ def show_verification(passed: "Verification", spec: "Spec") -> None:
     reference = {"pytorch": "the PyTorch module", "onnx": "the ONNX file"}[passed.against]
     runtimes = " and ".join(passed.runtimes)
     say(f"Verified on {runtimes}: within {spec.amount(passed.tolerance)} of {reference}.")
+    for case in passed.cases:
+        if case.fp32_error is not None:
+            say(
+                f"  On {case.case}, PyTorch in fp32 is itself {spec.amount(case.fp32_error)} from "
+                "its float64 result, so the row is against that, within three times as much."
+            )
 
 
 def show_layout(spec: "Spec") -> None:

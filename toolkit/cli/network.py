@@ -37,7 +37,11 @@ OPTIONS = {
         "--arg",
         metavar="NAME=VALUE",
     ),
-    "multiple": _option(int, "Pad sides to a multiple of this.", min=1),
+    "multiple": _option(
+        int,
+        "Pad sides to a multiple of this. By default the least power of 2 that it runs at.",
+        min=1,
+    ),
     "channels": _option(int, "The channels of its images. By default 1.", min=1),
     "predicts_noise": _option(bool, "It returns the noise, not the image.", "--predicts-noise"),
 }

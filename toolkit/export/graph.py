@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -22,7 +23,7 @@ from toolkit.export.rewrites import folding
 from toolkit.export.rewrites.products import Mix
 from toolkit.export.rewriting import rewrite
 from toolkit.networks.contract import Contract
-from toolkit.spec import AXES, INPUT, OUTPUT, Spec
+from toolkit.spec import AXES, INPUT, OUTPUT, Shape, Spec
 
 OPSET = 20
 # Convolutions take bf16 from here on.
@@ -43,7 +44,9 @@ def export_graph(
     spec = module.spec
     if spec.size is None or spec.batch is None:
         assert program.exported_program is not None
-        spec = replace(spec, branches=branches(program.exported_program, spec))
+        spec = replace(
+            spec, branches=branches(program.exported_program, spec, _example_shape(spec))
+        )
     if unfolded.met:
         spec = replace(spec, rewrites=(folding.NAME, *spec.rewrites))
     return _tidied(program).SerializeToString(), spec
@@ -57,9 +60,7 @@ def trace(model: Contract) -> onnx.ModelProto:
 def _export(model: Contract, outer: nn.Module) -> torch.onnx.ONNXProgram:
     """Trace `outer`, which calls `model`. The sides and batch that it leaves open are dynamic."""
     spec = model.spec
-    # The tracer would fix an axis whose example is 1, and tie axes whose examples are equal.
-    height, width = spec.size or (5 * spec.min_side + 3, 7 * spec.min_side + 5)
-    example = torch.zeros(spec.batch or 2, spec.channels, height, width)
+    example = torch.zeros(_example_shape(spec))
     axes = {i: name for i, name in AXES.items() if (spec.size if i else spec.batch) is None}
     try:
         with _quiet(), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -80,18 +81,21 @@ def _export(model: Contract, outer: nn.Module) -> torch.onnx.ONNXProgram:
         if "data-dependent" in reason:
             reason = "its code asks about the pixels' values, which a graph cannot follow"
             step = "Write the choice with torch.where, or use --runtime torch."
+        elif fixed := re.findall(r"static shape of \d+ for dimension .*\[(\d)\]", str(cause)):
+            which = " and ".join(AXES[int(axis)] for axis in fixed)
+            reason = f"its code makes a plain number of the {which}, so it is right at only one"
+            step = f"Fix that with {'--batch' if fixed == ['0'] else '--res'}."
         raise ToolkitError(
             f"{spec.network} cannot be exported{place}: {reason}.\n{step}"
         ) from error
     assert program is not None
-    given = program.model.graph.inputs[0].shape
-    if given is not None and (fixed := [name for i, name in axes.items() if given.is_static(i)]):
-        raise ToolkitError(
-            f"{spec.network} would be right only at the {' and '.join(fixed)} that it was traced "
-            "at: its code turns a size into a plain number.\n"
-            f"Export it for one size with {'--batch' if fixed == [AXES[0]] else '--res'}."
-        )
     return program
+
+
+def _example_shape(spec: Spec) -> Shape:
+    # The tracer would fix an axis whose example is 1, and tie axes whose examples are equal.
+    height, width = spec.size or (5 * spec.min_side + 3, 7 * spec.min_side + 5)
+    return spec.batch or 2, spec.channels, min(height, spec.max_side), min(width, spec.max_side)
 
 
 def _tidied(program: torch.onnx.ONNXProgram) -> onnx.ModelProto:

@@ -2,24 +2,33 @@
 
 from typing import Any
 
+import numpy as np
+
 from toolkit import parity, runtimes
 from toolkit.errors import ToolkitError
 from toolkit.export.engine import build_plan
 from toolkit.models import Model
 from toolkit.runtimes import Batch, Runtime
-from toolkit.spec import HALVES, Against, Spec
+from toolkit.spec import HALVES, Spec
 
 SIMULATION = "simulation"
 
 
-def reference_of(model: Model) -> tuple[parity.Run, Against]:
+def reference_of(model: Model) -> parity.Reference:
     """The original module on the CPU, or an ONNX file, which was verified against it."""
     if model.kind == "onnx":
-        return next(iter(cpu_runners(model.content, model.spec).values())), "onnx"
+        return parity.Reference(next(iter(cpu_runners(model.content, model.spec).values())), "onnx")
 
+    from toolkit.networks.own import duplicate
     from toolkit.runtimes.torch import Eager
 
-    return Eager(model.module).run, "pytorch"
+    def in_float64(batch: Batch) -> Batch | None:
+        try:
+            return Eager(duplicate(model.module).double()).run(batch.astype(np.float64))
+        except ToolkitError:  # Its code insists on float32.
+            return None
+
+    return parity.Reference(Eager(model.module).run, "pytorch", in_float64)
 
 
 def cpu_runners(graph: bytes, spec: Spec) -> dict[str, parity.Run]:

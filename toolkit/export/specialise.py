@@ -39,8 +39,7 @@ def start(
     progress(f"Optimising and verifying {model.name} for {shape[2]}x{shape[3]}", 0, None)
     program, spec = programs.make_for_shape(model, shape, target, request, progress)
     started, _ = load(program, spec)
-    reference, against = reference_of(model)
     cases = {"phantom": in_unit(phantom(shape), spec)}
-    parity.compare(model.name, {runtime: started[0].run}, reference, cases, against, spec)
+    parity.compare(model.name, {runtime: started[0].run}, reference_of(model), cases, spec)
     programs.remember(name, program, spec)
     return started, spec

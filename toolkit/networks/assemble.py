@@ -103,6 +103,9 @@ def _wrapped(
         normalize=normalize,
         weights_sha256=checkpoint.weights_sha256(network.state_dict()),
     )
+    if name not in NETWORKS | BASELINES and spec.size is None:
+        known = options.get("multiple") is not None or spec.multiple > 1
+        spec = own.sides_taken(network.eval(), spec, multiple_known=known)
     return Contract(network, spec).eval()
 
 

@@ -3,14 +3,19 @@
 import copy
 import importlib.util
 import sys
+import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError, first_line
+from toolkit.spec import Spec
 
 M = TypeVar("M", bound=nn.Module)
+TRIAL_SIDE = 64
 
 
 def instantiate(name: str, arguments: dict[str, Any]) -> nn.Module:
@@ -47,6 +52,30 @@ def adopt(network: object) -> nn.Module:
             f"A {type(network).__name__} is not a model.\nGive a name, a path or an nn.Module."
         )
     return duplicate(_bare(network)).cpu().float()
+
+
+def sides_taken(network: nn.Module, spec: Spec, *, multiple_known: bool) -> Spec:
+    """Find by trying what its sides must be multiples of, and how small they can be.
+
+    If nothing works, `spec` stays as it is, and the first real image reports why.
+    """
+
+    def takes(height: int, width: int) -> bool:
+        image = torch.zeros(1, spec.channels, height, width)
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                return bool(network(image).shape == image.shape)
+        except Exception:  # As above.
+            return False
+
+    for multiple in [spec.multiple] if multiple_known else [2**n for n in range(8)]:
+        odd = max(TRIAL_SIDE // multiple, 2) | 1
+        if takes(odd * multiple, (odd + 2) * multiple):
+            sides = range(-(-spec.min_side // multiple) * multiple, odd * multiple + 1, multiple)
+            smallest = next((side for side in sides if takes(side, side)), None)
+            min_side = spec.min_side if smallest in (None, sides.start) else smallest
+            return replace(spec, multiple=multiple, min_side=max(min_side or 0, multiple))
+    return spec
 
 
 def duplicate(network: M) -> M:

@@ -5,13 +5,14 @@ import statistics
 import time
 import warnings
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
 
 from toolkit import parity, runtimes
-from toolkit.budget import Request, limits
+from toolkit.budget import Request
 from toolkit.errors import ToolkitError, ToolkitWarning, VerificationError, first_line
 from toolkit.export.building import build
 from toolkit.export.cases import Slices, study_shape, verification_cases
@@ -88,9 +89,8 @@ class Tuner:
         """Build it in fp32. Once it has passed, it stands in for the much slower module."""
         exact = self._build((), Fit())
         self._expected = {case: exact.run(batch) for case, batch in self._cases.items()}
-        case, output = next(iter(self._expected.items()))
-        original = reference_of(self._model)[0](self._cases[case])
-        parity.check(self._model.name, case, output, original, exact.spec, limits(exact.spec))
+        first, runs = dict(islice(self._cases.items(), 1)), {"its runtime": exact.run}
+        parity.compare(self._model.name, runs, reference_of(self._model), first, exact.spec)
         return exact
 
     def _fastest(self, runtime: str, device: str) -> tuple[Any, Spec]:

@@ -24,8 +24,8 @@ POINTWISE_FUNCTIONS = (F.relu, torch.relu, F.leaky_relu, F.gelu, F.silu, F.elu, 
 # In multiply-accumulates, as measured: gathering a value inside a layer, and moving one between
 # a table and an ordinary tensor.
 GATHER_COST, CONVERSION_COST = 20, 150
-# With fewer, the layers cannot share their work among the cores.
-FEWEST_PIXELS = 64 * 64
+# The cores meet after each layer.
+LAYER_COST = 5e7
 
 Step = Callable[[Tensor], Tensor]
 
@@ -159,9 +159,10 @@ def _gain(chain: list[_Link], tile: int) -> float:
     ends = {node for link in chain for node in link.reads} - inside
     ends |= {link.nodes[-1] for link in chain if not inside.issuperset(link.nodes[-1].users)}
     gain = -CONVERSION_COST * float(sum(node.meta["val"].numel() for node in ends))
+    gain -= LAYER_COST * len(chain)
     for link in chain:
         n, _, h, w = _shape(link.nodes[0])
-        saving = _saving(link.conv, tile) if n * h * w >= FEWEST_PIXELS else 0
+        saving = _saving(link.conv, tile)
         gain += (
             n * h * w * (saving or -GATHER_COST * (link.conv.in_channels + link.conv.out_channels))
         )

@@ -102,10 +102,6 @@ def _chained(model: Contract, shape: Shape) -> nn.Module | None:
             return None
         small, _ = _on_tables(model.network, tuple(image.shape), tile, taken)
         error = (small(image.clone()) - model.network(image.clone())).abs().max() * model.scale
-        import os
-
-        if os.environ.get("V"):
-            print("tile", tile, float(error), sum(map(len, taken.values())))
         if error <= ROUNDING_SHARE * limits(model.spec).max:
             return network
     return None
@@ -133,7 +129,7 @@ def _on_tables(
         ):
             taken[path] = names
             module.tables = graph
-            module.forward = graph.forward  # type: ignore[method-assign]
+            module.forward = graph.forward
         return module
 
     return visit(duplicate(network), ""), taken

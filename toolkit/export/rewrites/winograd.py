@@ -64,9 +64,7 @@ class WinogradConv(nn.Module):
 
         def grouped(tiles: Layout) -> Layout:
             """Return (groups, rows in a tile, tiles in a group)."""
-            return in_groups(tiles.reshape(len(tiles), -1), TILE**2 * BULK(conv, patch)).transpose(
-                0, 2, 1
-            )
+            return in_groups(tiles.reshape(len(tiles), -1), TILE**2).transpose(0, 2, 1)
 
         index = np.stack([grouped(tiling.inputs(layout, square)) for layout in sources], -1)
         self.register_buffer("index", as_index(index))
@@ -100,9 +98,3 @@ class WinogradConv(nn.Module):
 
         skips = [] if skip is None else [self.skip_index]
         return map_groups(convolve, self.index, *skips, store=store)
-
-
-def BULK(conv, patch):
-    import os
-
-    return float(os.environ.get("BULK", 1))

@@ -10,7 +10,17 @@ import torch
 from torch import nn
 
 from toolkit.errors import ToolkitError
-from toolkit.export.swaps import convs, ctformer, dran, multihead, norms, qae, swin, wavelets
+from toolkit.export.swaps import (
+    convs,
+    ctformer,
+    dran,
+    multihead,
+    norms,
+    qae,
+    statistics,
+    swin,
+    wavelets,
+)
 from toolkit.export.swaps.calls import Call, agree, record, trial_input
 from toolkit.networks.contract import Contract
 from toolkit.networks.own import duplicate
@@ -23,6 +33,7 @@ Swapped = tuple[nn.Module, tuple[str, ...]]
 SWAPS: dict[str, Swap] = {
     "wavelets as convolutions": wavelets.swap,
     "hand-written LayerNorm as the standard one": norms.layer_norm,
+    "InstanceNorm and GroupNorm summed by rows": statistics.swap,
     "Swin blocks with folded norms": swin.swap,
     "MultiheadAttention as linear layers": multihead.swap,
     "fold and unfold as gathers, and low-rank attention": ctformer.swap,
@@ -70,9 +81,10 @@ def _candidates(
     module: nn.Module, path: str, calls: dict[str, list[Call]], swap: Swap
 ) -> list[tuple[str, nn.Module]]:
     """The outermost parts that `swap` takes."""
-    if path in calls and (candidate := swap(module, calls[path][0])) is not None:
-        if all(agree(module, candidate.eval(), call.at_random()) for call in calls[path]):
-            return [(path, candidate)]
+    own = calls.get(path, [])
+    candidate = swap(module, own[0]) if own else None
+    if candidate is not None and all(agree(module, candidate.eval(), c.at_random()) for c in own):
+        return [(path, candidate)]
     return [
         found
         for name, child in module.named_children()

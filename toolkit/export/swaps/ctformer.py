@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from toolkit.export.rewrites.products import constant
 from toolkit.export.swaps.calls import Call, is_plain
 from toolkit.export.swaps.layers import fill, linear
-from toolkit.networks.ctformer import EPSILON, WIDTH, CTformer, Performer, Regroup
+from toolkit.networks.ctformer import EPSILON, WIDTH, CTformer, Regroup
 from toolkit.networks.own import duplicate
 
 
@@ -33,7 +33,8 @@ def swap(module: Any, call: Call) -> nn.Module | None:
 
 def _sources(regroup: Regroup) -> Tensor:
     """For each new token, the old ones that it is made of."""
-    return regroup(torch.arange(float(regroup.side**2)).reshape(1, -1, 1))[0].long()
+    out: Tensor = regroup(torch.arange(float(regroup.side**2)).reshape(1, -1, 1))[0].long()
+    return out
 
 
 class _Gather(nn.Module):
@@ -62,7 +63,10 @@ class _Scatter(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         pieces = F.pad(tokens.reshape(tokens.shape[0], self.pieces, -1), [0, 0, 0, 1])
-        return pieces.index_select(1, self.index.flatten()).unflatten(1, self.index.shape).sum(1)
+        out: Tensor = (
+            pieces.index_select(1, self.index.flatten()).unflatten(1, self.index.shape).sum(1)
+        )
+        return out
 
 
 class _LowRank(nn.Module):
@@ -76,7 +80,6 @@ class _LowRank(nn.Module):
         super().__init__()
         self.norm, self.eps = source.norm1, source.norm2.eps
         wide: Any = duplicate(source).double()
-        assert isinstance(wide, Performer)
         key, query, value = _with_bias(wide.kqv).chunk(3)
         self.directions = nn.ParameterList(constant((wide.w @ m).T.float()) for m in (key, query))
         self.lengths = nn.ParameterList(constant(_triangle(m).T.float()) for m in (key, query))

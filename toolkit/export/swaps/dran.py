@@ -43,7 +43,7 @@ class Mixed(nn.Module):
         self.kernels.not_int8 = "its kernel is mixed for each image"  # type: ignore[assignment]
 
     def forward(self, x: Tensor) -> Tensor:
-        shares = self.attention(x)
+        shares: Tensor = self.attention(x)
         if not self.one_by_one:
             each: Tensor = self.kernels(x).unflatten(1, (KERNELS, WIDTH))
             return (each * shares[:, :, None, None, None]).sum(1)

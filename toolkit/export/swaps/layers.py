@@ -29,4 +29,5 @@ def fill(layer: nn.Module, weight: Tensor, bias: Tensor | None) -> None:
 
 def untranspose(weight: Tensor, groups: int = 1) -> Tensor:
     """The kernel with which a convolution equals a transposed one of stride 1."""
-    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
+    out: Tensor = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
+    return out

@@ -22,7 +22,7 @@ class Multihead(nn.Module):
     def __init__(self, source: nn.MultiheadAttention) -> None:
         super().__init__()
         self.num_heads, self.batch_first = source.num_heads, source.batch_first
-        weights = [source.q_proj_weight, source.k_proj_weight, source.v_proj_weight]
+        weights: list[Tensor] = [source.q_proj_weight, source.k_proj_weight, source.v_proj_weight]
         if source.in_proj_weight is not None:
             weights = list(source.in_proj_weight.chunk(3))
         biases = [None] * 3 if source.in_proj_bias is None else source.in_proj_bias.chunk(3)

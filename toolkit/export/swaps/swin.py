@@ -46,7 +46,7 @@ def _as_ours(theirs: Any) -> SwinBlock:
     block.attn.scale = float(attn.scale)
     block.attn.position_table.copy_(table)
     block.norm1.eps, block.norm2.eps = theirs.norm1.eps, theirs.norm2.eps
-    ours = block.norm1, block.attn.qkv, block.attn.proj, block.norm2, block.fc1, block.fc2
+    ours: Any = block.norm1, block.attn.qkv, block.attn.proj, block.norm2, block.fc1, block.fc2
     sources = theirs.norm1, attn.qkv, attn.proj, theirs.norm2, mlp.fc1, mlp.fc2
     for layer, source in zip(ours, sources, strict=True):
         layer.weight.copy_(source.weight)
