@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt -e
+PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
+INSTALL := $(PIP) -e
 SAMPLE := from pydicom.data import get_testdata_file as path; \
 	print(path('CT_small.dcm', download=False))
 
@@ -47,6 +48,8 @@ $(BIN)/python:
 # TensorRT-RTX builds engines without a GPU. Where it has no wheel, the engine tests skip.
 RTX := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorrt-rtx,cpu)
 
+# spandrel and timm would bring a torchvision that does not load beside a CPU build of torch.
 .venv/.test: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[cpu,jpeg,dev,$(RTX)]'
+	$(INSTALL) '.[cpu,jpeg,bm3d,ksvd,wavelets,dev,$(RTX)]'
+	$(PIP) --no-deps spandrel timm
 	touch $@

@@ -23,7 +23,7 @@ def stirred(network, spread=0.03):
 
 
 def _without_torchvision(module):
-    """spandrel and timm import it for networks that we do not use, and it has no CPU wheel."""
+    """spandrel and timm import it for other networks, and PyPI's build needs CUDA's torch."""
     parts = ("", ".datasets", ".models", ".models.feature_extraction", ".ops", ".ops.misc")
     parts += (".transforms", ".transforms.functional")
     stubs = {"torchvision" + part: MagicMock() for part in parts}

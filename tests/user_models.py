@@ -61,11 +61,6 @@ class NotExportable(nn.Module):
         return x if x.mean() > 0 else -x
 
 
-class Folds(nn.Module):
-    def forward(self, x):
-        return nn.functional.fold(nn.functional.unfold(x, 2, stride=2), x.shape[2:], 2, stride=2)
-
-
 class Small(nn.Module):
     """Each kind of layer that can be reduced. Its weights are fixed, so it needs no file."""
 
@@ -178,3 +173,15 @@ class Noise(nn.Module):
         if self.halves:
             x = nn.functional.pixel_shuffle(nn.functional.pixel_unshuffle(x, 4), 4)
         return self.gain * x.roll(self.channels - 1, 1)
+
+
+class Determinant(nn.Module):
+    """TensorRT has no such operator."""
+
+    def forward(self, x):
+        return x + 1e-3 * torch.linalg.det(x[..., 8:10, 8:10])[..., None, None]
+
+
+class Random(nn.Module):
+    def forward(self, x):
+        return x + 1e-3 * torch.rand_like(x)

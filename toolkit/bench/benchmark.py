@@ -114,9 +114,9 @@ def _measure(
     accuracy = Accuracy(model, template.shape, data)
     cases = Runner(model, template, accuracy, deadline, progress).run(cases, processes)
     published = published_for(model.spec, size)
-    sha256 = model.spec.weights_sha256
+    spec, counts = model.spec, _count(model, size)
     return ModelResult(
-        model.name, sha256, size, model.spec.unit, _count(model, size), published, cases
+        model.name, spec.weights_sha256, size, spec.unit, counts, published, cases, spec.network
     )
 
 

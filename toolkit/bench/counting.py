@@ -1,6 +1,5 @@
 """Parameters and operations, counted from the module on one image."""
 
-import copy
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from toolkit.networks.own import duplicate
 from toolkit.networks.swin import WindowAttention
 
 
@@ -28,7 +28,7 @@ class Counts:
 
 def count(network: nn.Module, shape: tuple[int, ...]) -> Counts:
     """Count `network` on an input of `shape`, without doing the arithmetic."""
-    network = copy.deepcopy(network).eval()
+    network = duplicate(network).eval()
     paper_flops = 0
 
     def add(module: nn.Module, _: object, output: Tensor) -> None:

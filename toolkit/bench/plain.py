@@ -1,11 +1,10 @@
 """What a user runs without us: the unrewritten module, or its ordinary export."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
 from toolkit.networks.contract import Contract
+from toolkit.networks.own import duplicate
 from toolkit.runtimes import Runtime
 from toolkit.runtimes.torch import Eager, on_gpu
 from toolkit.spec import Shape, Spec
@@ -29,7 +28,7 @@ def start(model: Contract, shape: Shape, device: str, *, compiled: bool) -> Runt
 class _Halved(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network = copy.deepcopy(network).half()
+        self.network = duplicate(network).half()
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.network(x.half()).float()

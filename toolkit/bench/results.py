@@ -55,6 +55,7 @@ class ModelResult(Struct, frozen=True):
     counts: Counts | None
     published: Published | None
     cases: list[Case]
+    network: str | None = None
 
 
 class Benchmark(Struct, frozen=True, kw_only=True):

@@ -108,8 +108,12 @@ def _show(model: "ModelResult") -> None:
     if (counts := model.counts) is not None:
         say(
             f"  {counts.parameters:,} parameters, {counts.macs / 1e9:.2f} GMACs, "
-            f"{counts.flops / 1e9:.2f} GFLOPs\n  Counted as in the paper: "
-            f'{counts.paper_parameters:,} parameters, {counts.paper_flops / 1e9:.2f} G "FLOPs"'
+            f"{counts.flops / 1e9:.2f} GFLOPs"
+        )
+    if counts is not None and model.network == "waveletdfds":
+        say(
+            f"  Counted as in the paper: {counts.paper_parameters:,} parameters, "
+            f'{counts.paper_flops / 1e9:.2f} G "FLOPs"'
         )
     if (paper := model.published) is not None:
         say(

@@ -26,7 +26,8 @@ def target_gpu() -> driver.Gpu | None:
 
 def profile_shapes(spec: Spec) -> tuple[Shape, Shape, Shape]:
     """The smallest, the usual and the largest input."""
-    sizes = [spec.size or (side, side) for side in (spec.min_side, USUAL_SIDE, spec.max_side)]
+    sides = spec.min_side, min(max(USUAL_SIDE, spec.min_side), spec.max_side), spec.max_side
+    sizes = [spec.size or (side, side) for side in sides]
     smallest, usual, largest = ((spec.batch or 1, spec.channels, *size) for size in sizes)
     return smallest, usual, largest
 

@@ -27,6 +27,10 @@ class DnCNN(nn.Module):
             self.dncnn.append(conv(3, width, width, bias=bias == "all"))
             self.dncnn.extend([nn.BatchNorm2d(width, eps), nn.ReLU()] if norm else [nn.ReLU()])
         self.dncnn.append(conv(3, width, channels, bias=bias == "all"))
+        *hidden, last = (layer for layer in self.dncnn if isinstance(layer, nn.Conv2d))
+        for layer in hidden:
+            nn.init.kaiming_normal_(layer.weight)
+        last.weight.data *= 0.1  # Training starts close to the identity.
         self.image_channels, self.tile_overlap = channels, depth
 
     def forward(self, image: Tensor) -> Tensor:

@@ -8,6 +8,17 @@ from toolkit.networks.layers import check_positive
 WIDTH = 32
 
 
+class Merge(nn.Module):
+    """A 1x1 convolution of a skip and a decoded map, side by side."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Conv2d(2 * WIDTH, WIDTH, 1).weight
+
+    def forward(self, skip: Tensor, x: Tensor) -> Tensor:
+        return nn.functional.conv2d(torch.cat([skip, x], 1), self.weight)
+
+
 class MAPNN(nn.Module):
     """Each of the `passes` smooths more. Values are from 0 to 1."""
 
@@ -21,9 +32,7 @@ class MAPNN(nn.Module):
         self.deconv5, self.deconv6, self.deconv7, self.deconv8 = (
             nn.ConvTranspose2d(WIDTH, outputs, 3, bias=False) for outputs in (WIDTH,) * 3 + (1,)
         )
-        self.transpose1, self.transpose2, self.transpose3 = (
-            nn.Conv2d(2 * WIDTH, WIDTH, 1, bias=False) for _ in range(3)
-        )
+        self.transpose1, self.transpose2, self.transpose3 = Merge(), Merge(), Merge()
         self.act = nn.ReLU()
         self.tile_overlap = 8 * passes
 
@@ -40,6 +49,6 @@ class MAPNN(nn.Module):
             x = skips.pop()
             for up, merge in decoder:
                 # The original activates both after joining them, which leaves the skip as it is.
-                x = self.act(merge(torch.cat([skips.pop(), self.act(up(x))], 1)))
+                x = self.act(merge(skips.pop(), self.act(up(x))))
             image = (self.deconv8(x) + image).clamp(0, 1)
         return image

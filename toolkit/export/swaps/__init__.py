@@ -40,6 +40,7 @@ SWAPS: dict[str, Swap] = {
     "dynamic convolutions with folded BatchNorm": dran.swap,
     "quadratic layers at width 16": qae.swap,
     "edge filters merged into each block": convs.edges,
+    "merges without concatenation": convs.split_merges,
     "transposed convolutions as plain ones": convs.untransposed,
     "folded BatchNorm": norms.batch_norm,
 }

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from toolkit.export.swaps.calls import Call, is_plain
 from toolkit.export.swaps.layers import conv2d, untranspose
 from toolkit.networks.edcnn import BLOCKS, EDCNN, WIDTH
+from toolkit.networks.mapnn import MAPNN, Merge
 from toolkit.networks.own import duplicate
 
 
@@ -50,4 +51,26 @@ class _MergedEdges(nn.Module):
             x = getattr(self, f"conv_p{i}")(self.act(x)) + edges if i > 1 else edges
             x = getattr(self, f"conv_f{i}")(self.act(x))
         out: Tensor = self.act(x + image)
+        return out
+
+
+def split_merges(module: Any, call: Call) -> nn.Module | None:
+    if not is_plain(module, MAPNN):
+        return None
+    network: nn.Module = duplicate(module)
+    for name, merge in module.named_children():
+        if isinstance(merge, Merge):
+            network.add_module(name, _TwoHalves(merge))
+    return network
+
+
+class _TwoHalves(nn.Module):
+    """MAP-NN's merge without concatenation. A runtime adds inside the second convolution."""
+
+    def __init__(self, merge: Merge) -> None:
+        super().__init__()
+        self.skip, self.main = (conv2d(half, None) for half in merge.weight.chunk(2, 1))
+
+    def forward(self, skip: Tensor, x: Tensor) -> Tensor:
+        out: Tensor = self.skip(skip) + self.main(x)
         return out

@@ -53,8 +53,11 @@ class Mixed(nn.Module):
             -1, WIDTH, WIDTH, 3, 3
         )
         biases = shares @ self.kernels.bias.reshape(KERNELS, -1)
-        images = [
-            F.conv2d(lower(x[i : i + 1], precision), lower(weights[i], precision), padding=1)
-            for i in range(len(x))
-        ]
-        return lower(torch.cat(images), precision).float() + biases[:, :, None, None]
+        x, weights, biases = (lower(each, precision) for each in (x, weights, biases))
+        if len(x) == 1:  # A runtime would copy even a slice of everything.
+            y = F.conv2d(x, weights[0], biases[0], padding=1)
+        else:
+            y = torch.cat(
+                [F.conv2d(x[i : i + 1], weights[i], biases[i], padding=1) for i in range(len(x))]
+            )
+        return lower(y, precision).float()
