@@ -1,11 +1,14 @@
 """A row in the table of networks enrols it here."""
 
 import importlib.util
+import json
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
+import toolkit
 from foreign_models import stirred
 from helpers import max_error
 from toolkit import networks, runtimes
@@ -13,6 +16,7 @@ from toolkit.export.engine import build_plan
 from toolkit.export.graph import export_graph
 from toolkit.export.rewriting import rewrite
 from toolkit.images.phantom import phantom
+from toolkit.models import resolve
 from toolkit.networks.contract import Contract, describe
 from toolkit.runtimes.torch import Eager
 
@@ -25,7 +29,7 @@ SMALLER = {
     "mapnn": {"passes": 2},
     "dncnn": {"depth": 4},
     "rescnn": {"depth": 3, "width": 8, "channels": 3},
-    "mmd": {"width": 4},
+    "mmd": {"depth": 5, "width": 8},
     "resnet": {"blocks": 2},
 }
 SCALING = {"range": (-1024, 3071), "normalize": (-1024, 3071)}
@@ -87,3 +91,16 @@ def test_a_tile_with_the_stated_overlap_equals_the_whole_image(name):
         image = phantom((1, model.spec.channels, 32, 2 * overlap + 96)).clip(-1024)
         inner = (..., slice(overlap, -overlap))
         assert max_error(run(image[..., 32:-32])[inner], run(image)[..., 32:-32][inner]) < 0.01
+
+
+@pytest.mark.parametrize("name", [name for name in networks.NETWORKS if name != "transct-ldct"])
+def test_it_trains_and_its_checkpoint_loads(tmp_path, name):
+    arguments = SMALLER.get(name, {}) | ({"channels": 1} if name in ("dran", "rescnn") else {})
+    recipe = {"network": name, "steps": 1, "batch": 2, "patch": 32, "arguments": arguments}
+    lines = [f"{key} = {json.dumps(value)}" for key, value in recipe.items() if key != "arguments"]
+    lines += [f"arguments.{key} = {json.dumps(value)}" for key, value in arguments.items()]
+    (tmp_path / "recipe.toml").write_text("\n".join(lines))
+    low, full = (phantom((2, 1, 48, 48), seed)[:, 0] for seed in (1, 2))
+    np.savez(tmp_path / "pairs.npz", low=low, full=full)
+    saved = toolkit.train_model(tmp_path / "recipe.toml", tmp_path / "pairs.npz", tmp_path / "run")
+    assert np.isfinite(Eager(resolve(saved).module).run(low[:, None])).all()

@@ -68,6 +68,8 @@ def test_where_pytorch_itself_rounds_wildly_the_reference_is_float64(tmp_path):
     passed = toolkit.export_model(network, tmp_path / "m.onnx", res=64, **RANGE).spec.verification
     air = next(case for case in passed.cases if case.case == "empty air")
     assert air.fp32_error > 1 > air.max
+    with pytest.raises(VerificationError, match=r"(?s)unstable on phantom 1.*--clamp"):
+        toolkit.export_model(own.Explodes(), tmp_path / "wild.onnx", res=32, **RANGE)
     with pytest.raises(VerificationError):
         toolkit.export_model(own.Random(), tmp_path / "random.onnx", res=32, **RANGE)
 
@@ -118,6 +120,11 @@ def test_a_module_in_memory_is_copied_unwrapped_and_left_as_it_was():
     expected = directly(network.eval(), hu.astype(float))
     conv.bias.data += 1
     assert max_error(denoise(hu), expected) < 0.01
+
+
+def test_our_trial_runs_leave_no_state_in_the_network():
+    network, hu = own.Remembers(), phantom((1, 1, 20, 30)).clip(-1024, 3071)
+    assert max_error(toolkit.load(network, **RANGE)(hu), directly(network, hu)) < 0.01
 
 
 def test_a_checkpoint_of_a_lightning_module_or_a_partly_compiled_one_loads(tmp_path):

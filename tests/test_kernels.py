@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from helpers import assert_within, contract, tiny_network
 from toolkit.budget import DEFAULT_HU
-from toolkit.export.rewrites import attention, rewrite
+from toolkit.export.rewrites import attention
 from toolkit.export.rewrites.products import halves, layers_of
+from toolkit.export.rewriting import rewrite
 from toolkit.images.phantom import phantom
 from toolkit.images.scenes import scene
 from toolkit.models import resolve

@@ -90,6 +90,11 @@ def test_the_dwr_network_has_the_papers_size_and_cost():
     assert getattr(network, "tile_overlap", 0) is None
 
 
+def test_fused_attention_is_counted():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    assert count(layer, (1, 10, 8)).macs == 10 * (4 * 8 * 8 + 2 * 10 * 8 + 2 * 8 * 16)
+
+
 def test_each_ablation_of_the_dwr_network_is_smaller_and_runs():
     sizes = []
     for arguments in ({}, {"attention": False}, {"attention": False, "dwr": False}):

@@ -9,7 +9,8 @@ import torch
 from helpers import contract, max_error, tiny_network
 from toolkit import runtimes
 from toolkit.export.graph import trace
-from toolkit.export.rewrites import attention, rewrite
+from toolkit.export.rewrites import attention
+from toolkit.export.rewriting import rewrite
 from toolkit.images.phantom import phantom
 from toolkit.runtimes import schedule
 from toolkit.runtimes.torch import Eager

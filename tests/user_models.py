@@ -175,11 +175,30 @@ class Noise(nn.Module):
         return self.gain * x.roll(self.channels - 1, 1)
 
 
-class Determinant(nn.Module):
-    """TensorRT has no such operator."""
+class RawFold(nn.Module):
+    """It goes around `F.fold`, so it is not rewritten."""
 
     def forward(self, x):
-        return x + 1e-3 * torch.linalg.det(x[..., 8:10, 8:10])[..., None, None]
+        patches = nn.functional.unfold(x, 2, stride=2)
+        return torch.ops.aten.col2im(patches, x.shape[2:], [2, 2], [1, 1], [0, 0], [2, 2])
+
+
+class Remembers(nn.Module):
+    """It keeps a table for the first size that it sees."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.ramp = nn.ConvTranspose2d(1, 1, 1), None
+
+    def forward(self, x):
+        if self.ramp is None:
+            self.ramp = torch.linspace(0, 0.01, x.shape[3])
+        return self.up(x) + self.ramp
+
+
+class Explodes(nn.Module):
+    def forward(self, x):
+        return (30 * x).exp()
 
 
 class Random(nn.Module):

@@ -93,7 +93,11 @@ def limits(spec: Spec) -> Budget:
     """How far what `spec` describes may be from its original module."""
     if spec.reduction is not None and spec.precision != "fp32":
         return spec.reduction.budget
-    return Budget(1, 1, 1).times(FP32_TOLERANCE_HU * _per_hu(spec))
+    return Budget(1, 1, 1).times(fp32_tolerance(spec))
+
+
+def fp32_tolerance(spec: Spec) -> float:
+    return FP32_TOLERANCE_HU * _per_hu(spec)
 
 
 def _per_hu(spec: Spec) -> float:

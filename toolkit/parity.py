@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import astuple, replace
 
-from toolkit.budget import limits
+from toolkit.budget import fp32_tolerance, limits
 from toolkit.errors import VerificationError
 from toolkit.images.phantom import phantom
 from toolkit.images.samples import in_unit
@@ -18,8 +18,9 @@ from toolkit.spec import Against, Budget, Deviation, Probe, Shape, Spec, Verific
 PROBE_TILE = (61, 67)
 PROBE_SAMPLES = 8191
 
-# How many times PyTorch's own error in fp32 an artifact may have, where that exceeds the limit.
-OWN_ERRORS = 3
+# Where PyTorch's own error in fp32 exceeds the limit, an artifact may have so many times that,
+# but no more than so many times the limit of fp32.
+OWN_ERRORS, MOST_LIMITS = 3, 20
 
 Run = Callable[[Batch], Batch]
 
@@ -82,9 +83,19 @@ def judge(
         if exact is None or not math.isfinite(own) or (reference.run(batch) != expected).any():
             raise
     # Nothing can be asked to repeat PyTorch's own rounding, which a norm can magnify without end.
-    floor = OWN_ERRORS * own
+    most = MOST_LIMITS * fp32_tolerance(spec)
+    floor = min(OWN_ERRORS * own, most)
     wider = Budget(*(max(limit, floor) for limit in astuple(budget)))
-    return replace(against(exact, wider), fp32_error=own)
+    try:
+        return replace(against(exact, wider), fp32_error=own)
+    except VerificationError as error:
+        if own <= wider.max:
+            raise
+        raise VerificationError(
+            f"The original model is unstable on {case}: rounding alone moves its output by "
+            f"{spec.amount(own)}.\nCheck its weights and --range. If it was never trained on bone "
+            "or metal, keep them from it with --clamp LO HI."
+        ) from error
 
 
 def check(

@@ -21,6 +21,7 @@ from toolkit.images import dicom
 from toolkit.images.derived import DerivedSeries, is_ours
 from toolkit.images.preview import save_preview
 from toolkit.models import Source
+from toolkit.networks import BASELINES
 from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch
@@ -139,9 +140,10 @@ class _Job:
         self.specs |= specs
         used = " or ".join(sorted(set(map(_arithmetic, specs.values()))))
         spec = self.denoiser.spec
-        derived = DerivedSeries(
-            f"Denoised by {spec.network} in {used}, weights SHA-256 {spec.weights_sha256}"
-        )
+        how = f"in {used}, weights SHA-256 {spec.weights_sha256}"
+        if spec.network in BASELINES:
+            how = f"with sigma {spec.arguments.get('sigma') or 'estimated for each slice'}"
+        derived = DerivedSeries(f"Denoised by {spec.network} {how}")
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
             for size, headers in runs:
                 waiting: deque[_Read] = deque()

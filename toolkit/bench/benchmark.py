@@ -128,4 +128,7 @@ def _count(model: Model, size: Size) -> Counts | None:
         module = Contract(networks.build(spec.network, spec.arguments), spec)
     else:
         return None
-    return count(module, (1, spec.channels, *size))
+    try:
+        return count(module, (1, spec.channels, *size))
+    except Exception:  # The user's own code may need real pixels, and raise anything without.
+        return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from toolkit.networks.own import duplicate
@@ -42,8 +43,9 @@ def count(network: nn.Module, shape: tuple[int, ...]) -> Counts:
         if isinstance(module, nn.Conv2d | nn.ReLU | nn.GELU):
             module.register_forward_hook(add)
     counter = FlopCounterMode(display=False)
-    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True), counter:
-        network(torch.zeros(shape))
+    # The counter does not see into PyTorch's fused attention, which asking for gradients avoids.
+    with sdpa_kernel(SDPBackend.MATH), FakeTensorMode(allow_non_fake_inputs=True), counter:
+        network.requires_grad_()(torch.zeros(shape, requires_grad=True).clone())
     flops = counter.get_total_flops()
     parameters = sum(parameter.numel() for parameter in network.parameters())
     tables = sum(

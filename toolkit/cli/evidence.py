@@ -10,8 +10,15 @@ if TYPE_CHECKING:
 
 
 def show_verification(passed: "Verification", spec: "Spec") -> None:
+    form = ".5f" if spec.unit else ".1e"
     rows = [
-        (d.case, "x".join(map(str, d.shape)), f"{d.rms:.5f}", f"{d.max:.5f}", f"{d.bias:+.5f}")
+        (
+            d.case,
+            "x".join(map(str, d.shape)),
+            f"{d.rms:{form}}",
+            f"{d.max:{form}}",
+            f"{d.bias:+{form}}",
+        )
         for d in passed.cases
     ]
     unit = f" {spec.unit}" if spec.unit else ""
@@ -23,7 +30,7 @@ def show_verification(passed: "Verification", spec: "Spec") -> None:
         if case.fp32_error is not None:
             say(
                 f"  On {case.case}, PyTorch in fp32 is itself {spec.amount(case.fp32_error)} from "
-                "its float64 result, so the row is against that, within three times as much."
+                "its float64 result, so that row is against the float64 one, with a wider limit."
             )
 
 

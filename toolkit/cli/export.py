@@ -8,7 +8,6 @@ from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say
 from toolkit.cli.evidence import show_layout, show_reduction, show_verification
 from toolkit.cli.network import with_network_options
-from toolkit.networks import NETWORKS
 from toolkit.spec import GROUPS
 
 
@@ -73,7 +72,7 @@ def command(
     if spec.engine is None and "bf16" in spec.precisions:
         say("It has bf16 layers, which OpenVINO and TensorRT load, but not ONNX Runtime.")
     portable = spec.engine is None and GROUPS not in spec.rewrites
-    if portable and spec.network in NETWORKS and device is None and precision != "fp16":
+    if portable and device is None and precision != "fp16":
         say("For the most speed with toolkit on a CPU, export with --res and --device cpu.")
     if spec.engine is not None:
         say(f"Built with {spec.engine.library} {spec.engine.version}. Keep its .json beside it.")

@@ -64,7 +64,7 @@ def sides_taken(network: nn.Module, spec: Spec, *, multiple_known: bool) -> Spec
         image = torch.zeros(1, spec.channels, height, width)
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                return bool(network(image).shape == image.shape)
+                return bool(duplicate(network)(image).shape == image.shape)
         except Exception:  # As above.
             return False
 

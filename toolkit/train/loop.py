@@ -74,7 +74,9 @@ def _untrained(recipe: Recipe) -> Contract:
 
 
 def _steps(model: Contract, sampler: PatchSampler, recipe: Recipe) -> Iterator[float]:
-    network = model.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = model.network
+    for parameter in (each for each in network.parameters() if each.ndim == 4):
+        parameter.data = parameter.data.to(memory_format=torch.channels_last)
     criterion = DualDomainLoss(recipe.ssim_weight)
     optimizer = torch.optim.Adam(
         network.parameters(), recipe.learning_rate, (0.9, 0.99), fused=True

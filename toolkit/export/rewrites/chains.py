@@ -1,7 +1,7 @@
 """Puts any network's chains of fp32 convolutions on tables, where Winograd's form pays for that."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from toolkit.export.rewrites.products import arithmetic_of
 from toolkit.export.rewrites.tables import Layout, as_index, gather, raster, table_of
 from toolkit.export.rewrites.tiled import TiledConv
-from toolkit.export.rewrites.tiling import Finish
+from toolkit.export.rewrites.tiling import Finish, pads_evenly
 from toolkit.export.rewrites.winograd import WinogradConv
 from toolkit.export.swaps.calls import is_plain
 from toolkit.export.swaps.dataflow import layer_at
@@ -47,7 +47,11 @@ class _Link:
 
 
 def on_tables(
-    graph: fx.GraphModule, shape: tuple[int, ...], tile: int, *, anyway: Any = None
+    graph: fx.GraphModule,
+    shape: tuple[int, ...],
+    tile: int,
+    *,
+    anyway: Collection[str] | None = None,
 ) -> list[str]:
     """Rewrite `graph` for an input of `shape`, in place, and name the convolutions taken.
 
@@ -90,10 +94,7 @@ def _links(graph: fx.GraphModule) -> list[_Link]:
 
 
 def _fits(conv: nn.Conv2d) -> bool:
-    left, right, top, bottom = conv._reversed_padding_repeated_twice
-    simple = (
-        conv.stride == (1, 1) and conv.padding_mode == "zeros" and (left, top) == (right, bottom)
-    )
+    simple = conv.stride == (1, 1) and pads_evenly(conv)
     return is_plain(conv, nn.Conv2d) and simple and arithmetic_of(conv).precision == "fp32"
 
 

@@ -11,7 +11,7 @@ from toolkit.export.rewrites import attention, chains
 from toolkit.export.rewrites.packed import Packed, block_of
 from toolkit.export.rewrites.products import arithmetic_of, layers_of
 from toolkit.export.rewrites.tables import gather, map_groups
-from toolkit.export.rewrites.tiling import padding_of
+from toolkit.export.rewrites.tiling import padding_of, pads_evenly
 from toolkit.export.rewrites.windows import WindowedBlocks
 from toolkit.export.swaps import dran, qae, swin
 from toolkit.export.swaps.calls import Call, record_shapes, trial_input
@@ -84,7 +84,7 @@ def _pack_last_layers(network: nn.Module) -> list[str]:
     narrow = [
         layer
         for layer in layers_of(network).values()
-        if isinstance(layer, nn.Conv2d) and block_of(layer) > 1 and layer.kernel_size[0] % 2
+        if isinstance(layer, nn.Conv2d) and block_of(layer) > 1 and pads_evenly(layer)
     ]
     for layer in narrow:
         layer.product = Packed(layer, arithmetic_of(layer), padding_of(layer))
@@ -100,8 +100,9 @@ def _chained(model: Contract, shape: Shape) -> nn.Module | None:
         network, taken = _on_tables(model.network, shape, tile)
         if not taken or (image := trial_input(model)) is None:
             return None
+        call = Call((image,), {})
         small, _ = _on_tables(model.network, tuple(image.shape), tile, taken)
-        error = (small(image.clone()) - model.network(image.clone())).abs().max() * model.scale
+        error = (call.on(small) - call.on(model.network)).abs().max() * model.scale
         if error <= ROUNDING_SHARE * limits(model.spec).max:
             return network
     return None
@@ -125,7 +126,10 @@ def _on_tables(
             for name, child in module.named_children():
                 module.add_module(name, visit(child, f"{path}.{name}".lstrip(".")))
         elif names := chains.on_tables(
-            graph, own[0].args[0].shape, tile, anyway=anyway and anyway.get(path, ())
+            graph,
+            own[0].args[0].shape,
+            tile,
+            anyway=None if anyway is None else anyway.get(path, ()),
         ):
             taken[path] = names
             module.tables = graph

@@ -14,7 +14,7 @@ LANES = 16
 
 def block_of(conv: nn.Conv2d) -> int:
     """The side of the block that `conv` is best computed in."""
-    simple = conv.stride == conv.dilation == (1, 1) and conv.padding_mode == "zeros"
+    simple = conv.stride == conv.dilation == (1, 1)
     if not simple or conv.groups > 1 or conv.in_channels < LANES or min(conv.kernel_size) < 3:
         return 1
     return next((side for side in (4, 2) if conv.out_channels * side**2 <= LANES), 1)

@@ -29,6 +29,11 @@ def padding_of(conv: nn.Conv2d) -> tuple[int, int]:
     return top, left
 
 
+def pads_evenly(conv: nn.Conv2d) -> bool:
+    left, right, top, bottom = conv._reversed_padding_repeated_twice
+    return conv.padding_mode == "zeros" and (left, top) == (right, bottom)
+
+
 class Tiling:
     """Cuts the output of `conv`, of stride 1, on an (N, H, W) input into tiles.
 

@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from toolkit.errors import ToolkitError
 from toolkit.export.swaps import (
     convs,
     ctformer,
@@ -45,37 +44,32 @@ SWAPS: dict[str, Swap] = {
     "folded BatchNorm": norms.batch_norm,
 }
 
-_done: WeakKeyDictionary[nn.Module, Swapped] = WeakKeyDictionary()
+# None stands for the network itself, which a value must not keep alive.
+_done: WeakKeyDictionary[nn.Module, Swapped | None] = WeakKeyDictionary()
 
 
 def swapped(model: Contract) -> Swapped:
     """The network with its swaps, which the caller must not change, and their names."""
-    if (found := _done.get(model.network)) is None:
+    if model.network not in _done:
         with torch.no_grad(), true_fp32("cpu"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            found = _swap_all(model)
-        if found[1]:
-            _done[model.network] = found
-    return found
+            _done[model.network] = _swap_all(model)
+    return _done[model.network] or (model.network, ())
 
 
-def _swap_all(model: Contract) -> Swapped:
-    network, applied = model.network, []
-    try:
-        working = duplicate(network)
-    except ToolkitError:
-        return network, ()
+def _swap_all(model: Contract) -> Swapped | None:
     if (image := trial_input(model)) is None:
-        return network, ()
-    calls = record(working, image)
+        return None
+    network, applied = model.network, []
+    calls = record(network, image)
     for name, swap in SWAPS.items():
-        if found := dict(_candidates(working, "", calls, swap)):
-            trial = _with(duplicate(working), found)
+        if found := dict(_candidates(network, "", calls, swap)):
+            trial = _with(duplicate(network), found)
             # A parent may reach into a part, and so depend on more than its output.
-            if agree(network, trial, Call((image,), {})):
-                working, calls = trial, record(trial, image)
+            if agree(model.network, trial, Call((image,), {})):
+                network, calls = trial, record(trial, image)
                 applied.append(name)
-    return (working, tuple(applied)) if applied else (network, ())
+    return (network, tuple(applied)) if applied else None
 
 
 def _candidates(

@@ -40,8 +40,9 @@ class Call:
         return Call(*tree_map_only(Tensor, fill, (self.args, self.kwargs)))
 
     def on(self, module: nn.Module) -> Any:
+        """On copies of both, since a module may write to its input or keep what it computed."""
         args, kwargs = tree_map_only(Tensor, torch.clone, (self.args, self.kwargs))
-        return module(*args, **kwargs)
+        return duplicate(module)(*args, **kwargs)
 
 
 def trial_input(model: Contract) -> Tensor | None:
@@ -52,7 +53,7 @@ def trial_input(model: Contract) -> Tensor | None:
         image = in_unit(phantom((1, spec.channels, height, width)), spec)
         scaled = model.normalize(torch.from_numpy(image))
         try:
-            if model.network(scaled.clone()).shape == scaled.shape:
+            if Call((scaled,), {}).on(model.network).shape == scaled.shape:
                 return scaled
         except Exception:  # The user's own code may raise anything, and tracing will report it.
             continue
@@ -61,6 +62,10 @@ def trial_input(model: Contract) -> Tensor | None:
 
 def record(network: nn.Module, image: Tensor) -> dict[str, list[Call]]:
     """The different calls of each part, by its path, as `network` runs on `image`."""
+    return _record(duplicate(network), image)
+
+
+def _record(network: nn.Module, image: Tensor) -> dict[str, list[Call]]:
     calls: dict[str, dict[str, Call]] = {}
 
     def outline(x: Tensor) -> Tensor:
@@ -72,26 +77,19 @@ def record(network: nn.Module, image: Tensor) -> dict[str, list[Call]]:
         key = repr([x.shape if isinstance(x, Tensor) else x for x in leaves])
         calls.setdefault(path, {}).setdefault(key, call)
 
-    hooks = [
-        module.register_forward_pre_hook(partial(note, path), with_kwargs=True)
-        for path, module in network.named_modules()
-        if not isinstance(module, torch.jit.ScriptModule)
-    ]
-    try:
-        network(image.clone())
-    finally:
-        for hook in hooks:
-            hook.remove()
+    for path, module in network.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_pre_hook(partial(note, path), with_kwargs=True)
+    network(image.clone())
     return {path: list(kinds.values()) for path, kinds in calls.items()}
 
 
 def record_shapes(network: nn.Module, shape: tuple[int, ...]) -> dict[str, list[Call]]:
     """Like `record`, without the arithmetic. Nothing, if the network needs that to run."""
-    # On a copy, since a module may keep what it computed.
     copy = duplicate(network)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
-            return record(copy, torch.zeros(shape))
+            return _record(copy, torch.zeros(shape))
     except Exception:  # As above.
         return {}
 

@@ -1,6 +1,6 @@
 """InstanceNorm and GroupNorm with their sums taken a row at a time.
 
-Runtimes add up a whole image in one fp32 total, which put a U-Net 4 HU off at 512x512.
+Runtimes add up a whole image in one fp32 total, which can be several HU off at 512x512.
 """
 
 from typing import Any
