@@ -69,7 +69,7 @@ def test_every_form_of_a_convolution_equals_pytorchs(side, padding, dilation, ou
         torch.testing.assert_close(Packed(conv, Arithmetic(), conv.padding)(x), conv(x), **close)
 
 
-@pytest.mark.parametrize("runtime", ["openvino", "onnxruntime", "torch"])
+@pytest.mark.parametrize("runtime", ["openvino", "onnxruntime"])
 def test_a_users_network_gets_both(runtime):
     network, image = UNet(), phantom((1, 1, 121, 150), seed=3)
     denoise = toolkit.load(network, runtime=runtime, **RANGE)

@@ -41,6 +41,5 @@ def _module(model: Model, spec: Spec, target: Target) -> Any:
 
     mix = halves(spec.reduction.layers) if spec.reduction else None
     module = Contract(model.module.network, spec)
-    return rewrite(
-        module, spec.usual_shape, for_cpu=target.for_cpu, for_gpu=target.device == "cuda", mix=mix
-    )
+    devices = {"for_cpu": target.for_cpu, "for_gpu": target.device == "cuda"}
+    return rewrite(module, spec.usual_shape, **devices, eager=True, mix=mix)

@@ -21,12 +21,14 @@ def rewrite(
     *,
     for_cpu: bool,
     for_gpu: bool = False,
+    eager: bool = False,
     mix: Mix | None = None,
 ) -> Contract:
     """Fix `model` at `shape`, if there is one, with the layers of `folded(model)` as in `mix`.
 
     Without `for_cpu` or `for_gpu`, only rewrites that suit every device apply. Without `mix`, all
-    are exact. The parts that the Spec's reduction calls `fused` get their kernels.
+    are exact. The parts that the Spec's reduction calls `fused` get their kernels. `eager` says
+    that PyTorch itself will run it.
     """
     spec, padded = model.spec, None
     if shape is not None:
@@ -51,7 +53,9 @@ def rewrite(
                 fused=spec.reduction.fused if spec.reduction else (),
             )
         else:
-            network, added = general.rewrite(copy, padded, for_cpu=for_cpu, for_gpu=for_gpu)
+            network, added = general.rewrite(
+                copy, padded, for_cpu=for_cpu, for_gpu=for_gpu, eager=eager
+            )
             applied = (*copy.spec.rewrites, *added)
     if any(arithmetic.unsigned for arithmetic in (mix or {}).values()):
         applied = (*applied, UNSIGNED)

@@ -29,7 +29,7 @@ ROUNDING_SHARE = 0.25
 
 
 def rewrite(
-    model: Contract, shape: Shape | None, *, for_cpu: bool, for_gpu: bool
+    model: Contract, shape: Shape | None, *, for_cpu: bool, for_gpu: bool, eager: bool
 ) -> tuple[nn.Module, list[str]]:
     """Use up the network of `model`, for an input of `shape` or any. Name the rewrites."""
     network, applied = model.network, []
@@ -45,7 +45,8 @@ def rewrite(
         if type(network) is CTformer:
             network.denoise_tiles = _tile_by_tile(network.denoise_tiles)  # type: ignore[method-assign,assignment]
             applied.append(GROUPS)
-        elif (chained := _chained(model, shape)) is not None:
+        # In PyTorch, the gathers cost more than Winograd's form saves.
+        elif not eager and (chained := _chained(model, shape)) is not None:
             network = chained
             applied += ["Winograd convolutions", GROUPS]
         applied += _pack_last_layers(network)
