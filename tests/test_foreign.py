@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 import foreign_models as foreign
@@ -14,6 +15,7 @@ import toolkit
 import user_models as own
 from helpers import cli, max_error
 from toolkit import ToolkitError, VerificationError
+from toolkit.export.cases import Slices, verification_cases
 from toolkit.images.phantom import phantom
 from toolkit.models import resolve
 
@@ -94,6 +96,8 @@ def test_a_branch_that_changes_nothing_is_verified_and_kept(tmp_path):
     spec = toolkit.export_model(own.PadsOnlyIfNeeded(), tmp_path / "m.onnx", **RANGE).spec
     assert spec.branches == ((1, 1, 100, 100),)
     assert spec.verification.cases[-1].shape == (1, 1, 100, 100)
+    narrowed = verification_cases(replace(spec, size=(32, 48), batch=2), Slices(), reduced=False)
+    assert {case.shape for case in narrowed.values()} == {(2, 1, 32, 48)}
 
 
 def test_the_command_takes_arguments_channels_a_multiple_and_predicted_noise(tmp_path, user_models):

@@ -50,8 +50,12 @@ def verification_cases(spec: Spec, slices: Slices, *, reduced: bool) -> dict[str
         cases[f"phantom {seed + 1}"] = phantom(shape, seed)
     # Norms divide by a variance of nearly zero here, and rounding errors do not average out.
     cases["empty air"] = np.full(shape, FLOOR_HU, np.float32)
-    for seed, shape in enumerate(spec.branches):
-        cases[f"branch {seed + 1}"] = phantom(shape, seed)
+    for seed, (batch, channels, *sides) in enumerate(spec.branches):
+        # An engine may take fewer shapes than the graph that it was built from.
+        height, width = spec.size or sides
+        if max(height, width) <= spec.max_side:
+            shape = (spec.batch or batch, channels, height, width)
+            cases[f"branch {seed + 1}"] = phantom(shape, seed)
     if reduced:
         shape = spec.usual_shape
         for seed in range(min(SCENES, math.ceil(SCENE_PIXELS / math.prod(shape)))):

@@ -22,8 +22,8 @@ from toolkit.networks.own import duplicate
 from toolkit.networks.swin import SwinBlock
 from toolkit.spec import GROUPS, Shape
 
-# Every layer on a table has an index of its pixels, and an ONNX file cannot pass 2 GB.
-MOST_TABLE_PIXELS = 2**22
+# Tables can take four times the memory of the plain graph.
+MOST_TABLE_PIXELS = 2**20
 # Of the fp32 tolerance, on a small image. A large one has rarer errors, and a runtime its own.
 ROUNDING_SHARE = 0.25
 
@@ -98,12 +98,15 @@ def _chained(model: Contract, shape: Shape) -> nn.Module | None:
     if shape[0] * shape[2] * shape[3] > MOST_TABLE_PIXELS:
         return None
     for tile in (4, 2):
-        network, taken = _on_tables(model.network, shape, tile)
-        if not taken or (image := trial_input(model)) is None:
+        try:
+            network, taken = _on_tables(model.network, shape, tile)
+            if not taken or (image := trial_input(model)) is None:
+                return None
+            call = Call((image,), {})
+            small, _ = _on_tables(model.network, tuple(image.shape), tile, taken)
+            error = (call.on(small) - call.on(model.network)).abs().max() * model.scale
+        except Exception:  # Code that tracing has misread may raise anything, and stays as it is.
             return None
-        call = Call((image,), {})
-        small, _ = _on_tables(model.network, tuple(image.shape), tile, taken)
-        error = (call.on(small) - call.on(model.network)).abs().max() * model.scale
         if error <= ROUNDING_SHARE * limits(model.spec).max:
             return network
     return None

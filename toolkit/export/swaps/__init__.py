@@ -26,7 +26,10 @@ from toolkit.networks.own import duplicate
 from toolkit.runtimes.torch import true_fp32
 
 Swap = Callable[[nn.Module, Call], nn.Module | None]
-"""Given a module, which it leaves as it is, and a call of it: what may take its place."""
+"""Given a module, which it leaves as it is, and a call of it: what may take its place.
+
+It may also fail on a module that is not of its kind.
+"""
 Swapped = tuple[nn.Module, tuple[str, ...]]
 
 SWAPS: dict[str, Swap] = {
@@ -77,7 +80,10 @@ def _candidates(
 ) -> list[tuple[str, nn.Module]]:
     """The outermost parts that `swap` takes."""
     own = calls.get(path, [])
-    candidate = swap(module, own[0]) if own else None
+    try:
+        candidate = swap(module, own[0]) if own else None
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # It has other parts.
+        candidate = None
     if candidate is not None and all(agree(module, candidate.eval(), c.at_random()) for c in own):
         return [(path, candidate)]
     return [

@@ -10,10 +10,7 @@ from toolkit.networks.swin import SwinBlock
 
 
 def swap(module: Any, call: Call) -> nn.Module | None:
-    try:
-        return ForeignBlock(module, _as_ours(module))
-    except (AttributeError, RuntimeError, TypeError, ValueError):  # It has other parts.
-        return None
+    return ForeignBlock(module, _as_ours(module))
 
 
 class ForeignBlock(nn.Module):
