@@ -26,25 +26,22 @@ def locate(error: BaseException, network: nn.Module) -> str:
     paths = {id(module): path for path, module in network.named_modules()}
     found = ""
     for cause in causes(error):
-        frames = list(traceback.walk_tb(cause.__traceback__))
-        part = _named("", type(network).__name__)
-        for (frame, _), summary in zip(
-            frames, traceback.extract_tb(cause.__traceback__), strict=True
-        ):
+        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
+        in_network = any(id(frame.f_locals.get("self")) in paths for frame in frames)
+        part = type(network).__name__
+        for frame, summary in zip(frames, traceback.extract_tb(cause.__traceback__), strict=True):
             owner, node = frame.f_locals.get("self"), frame.f_locals.get("node")
             if id(owner) in paths:
                 part = _named(paths[id(owner)], type(owner).__name__)
             if isinstance(node, fx.Node):  # Traced, but ONNX has no such operator.
                 found = _of_node(node) or found
-            elif _is_users(summary.filename) and any(
-                id(f.f_locals.get("self")) in paths for f, _ in frames
-            ):
-                found = f" in {part}, {line(summary.filename, summary.lineno, summary.line)}"
+            elif in_network and _is_users(summary.filename):
+                found = _place(part, summary.filename, summary.lineno, summary.line)
     return found
 
 
-def line(file: str, number: object, text: str | None) -> str:
-    return f"{Path(file).name} line {number}" + (f": `{text.strip()}`" if text else "")
+def _place(part: str, file: str, number: object, text: str | None) -> str:
+    return f" in {part}, {Path(file).name} line {number}" + (f": `{text.strip()}`" if text else "")
 
 
 def _of_node(node: fx.Node) -> str:
@@ -53,7 +50,7 @@ def _of_node(node: fx.Node) -> str:
         return ""
     (path, kind), (file, number, _, text) = list(stack.values())[-1], frames[-1]
     part = _named(path.partition("network")[2].lstrip("."), kind.rpartition(".")[2])
-    return f" in {part}, {line(file, number, text)}"
+    return _place(part, file, number, text)
 
 
 def _named(path: str, kind: str) -> str:

@@ -46,11 +46,12 @@ def branches(
             return False
 
     shapes = sorted(_shapes(spec, example), key=math.prod)
+    squares = [shape for shape in shapes if shape[2] == shape[3]]
     found: list[Shape] = []
     for question in dict.fromkeys(questions):
         if not question.free_symbols or not question.free_symbols <= set(symbols.values()):
             continue
-        for among in (shapes, [shape for shape in shapes if shape[2] == shape[3]]):
+        for among in (shapes, squares):
             if all(holds(question, shape) for shape in found if shape in among):
                 found += next(([shape] for shape in among if not holds(question, shape)), [])
     return tuple(found)

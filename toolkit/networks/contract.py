@@ -62,9 +62,9 @@ class Contract(nn.Module):
         x = _fill(self.normalize(image), padding)
         padded = F.pad(x, [0, self.padded(w) - w, 0, self.padded(h) - h], mode="reflect")
         y = self.network(padded)
-        # Cropping and broadcasting would hide a wrong shape.
         if not isinstance(y, Tensor):
             raise ValueError(f"the network gave a {type(y).__name__}, not a tensor")
+        # Cropping and broadcasting would hide a wrong shape.
         if not torch.compiler.is_exporting() and y.shape != padded.shape:
             raise ValueError(f"the network turned {tuple(padded.shape)} into {tuple(y.shape)}")
         # Adding the change, instead of undoing the scaling, keeps an identity network exact.

@@ -5,7 +5,6 @@ import statistics
 import time
 import warnings
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -89,8 +88,9 @@ class Tuner:
         """Build it in fp32. Once it has passed, it stands in for the much slower module."""
         exact = self._build((), Fit())
         self._expected = {case: exact.run(batch) for case, batch in self._cases.items()}
-        first, runs = dict(islice(self._cases.items(), 1)), {"its runtime": exact.run}
-        parity.compare(self._model.name, runs, reference_of(self._model), first, exact.spec)
+        case, output = next(iter(self._expected.items()))
+        outputs, reference = {self._model.name: output}, reference_of(self._model)
+        parity.judge(case, outputs, self._cases[case], reference, exact.spec)
         return exact
 
     def _fastest(self, runtime: str, device: str) -> tuple[Any, Spec]:

@@ -1,7 +1,7 @@
 """Puts any network's chains of fp32 convolutions on tables, where Winograd's form pays for that."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,20 +14,18 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from toolkit.export.rewrites.products import arithmetic_of
 from toolkit.export.rewrites.tables import Layout, as_index, gather, raster, table_of
 from toolkit.export.rewrites.tiled import TiledConv
-from toolkit.export.rewrites.tiling import Finish, pads_evenly
+from toolkit.export.rewrites.tiling import Finish, Step, pads_evenly
 from toolkit.export.rewrites.winograd import WinogradConv
 from toolkit.export.swaps.calls import is_plain
 from toolkit.export.swaps.dataflow import layer_at
 
 POINTWISE_LAYERS = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid)
 POINTWISE_FUNCTIONS = (F.relu, torch.relu, F.leaky_relu, F.gelu, F.silu, F.elu, torch.tanh)
-# In multiply-accumulates, as measured: gathering a value inside a layer, and moving one between
-# a table and an ordinary tensor.
+# Estimates, in multiply-accumulates: gathering a value inside a layer, and moving one between a
+# table and an ordinary tensor.
 GATHER_COST, CONVERSION_COST = 20, 150
 # The cores meet after each layer.
 LAYER_COST = 5e7
-
-Step = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -189,9 +187,7 @@ def _rewire(module: fx.GraphModule, links: list[_Link], tile: int) -> None:
     for link in sorted(links, key=lambda link: places[link.nodes[-1]]):
         with graph.inserting_before(last := link.nodes[-1]):
             (source, layout), *skips = map(table, link.reads)
-            finish = Finish(
-                _joined(link.before), skips[0][1] if skips else None, _joined(link.after)
-            )
+            finish = Finish(link.before, skips[0][1] if skips else None, link.after)
             conv: WinogradConv | TiledConv = (
                 WinogradConv(link.conv, [layout], finish, tile)
                 if _saving(link.conv, tile)
@@ -208,15 +204,6 @@ def _rewire(module: fx.GraphModule, links: list[_Link], tile: int) -> None:
             graph.erase_node(ordinary)
     module.delete_all_unused_submodules()
     module.recompile()
-
-
-def _joined(steps: list[Step]) -> Step | None:
-    def run(x: Tensor) -> Tensor:
-        for step in steps:
-            x = step(x)
-        return x
-
-    return run if steps else None
 
 
 class _Enter(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from toolkit.budget import limits
 from toolkit.export.rewrites import attention, chains
 from toolkit.export.rewrites.packed import Packed, block_of
-from toolkit.export.rewrites.products import arithmetic_of, layers_of
+from toolkit.export.rewrites.products import arithmetic_of, install, layers_of
 from toolkit.export.rewrites.tables import gather, map_groups
 from toolkit.export.rewrites.tiling import padding_of, pads_evenly
 from toolkit.export.rewrites.windows import WindowedBlocks
@@ -88,8 +88,7 @@ def _pack_last_layers(network: nn.Module) -> list[str]:
         if isinstance(layer, nn.Conv2d) and block_of(layer) > 1 and pads_evenly(layer)
     ]
     for layer in narrow:
-        layer.product = Packed(layer, arithmetic_of(layer), padding_of(layer))
-        layer.forward = layer.product.forward  # type: ignore[method-assign,assignment]
+        install(layer, Packed(layer, arithmetic_of(layer), padding_of(layer)))
     return ["packed last layer"] if narrow else []
 
 

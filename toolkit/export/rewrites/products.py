@@ -66,10 +66,14 @@ def assign(network: nn.Module, mix: Mix) -> None:
     for name, arithmetic in mix.items():
         layer = layers[name]
         if isinstance(layer, nn.Linear):
-            layer.product = Dense(layer.weight, layer.bias, arithmetic)
+            install(layer, Dense(layer.weight, layer.bias, arithmetic))
         else:
-            layer.product = Convolution(layer, arithmetic)
-        layer.forward = layer.product.forward  # type: ignore[method-assign,assignment]
+            install(layer, Convolution(layer, arithmetic))
+
+
+def install(layer: nn.Module, product: "Product") -> None:
+    layer.product = product
+    layer.forward = product.forward
 
 
 def product_of(layer: nn.Module) -> "Product | None":

@@ -1,6 +1,6 @@
 """Which rows of a table each tile of a convolution reads and writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,19 +8,25 @@ from torch import Tensor, nn
 
 from toolkit.export.rewrites.tables import Layout, raster
 
+Step = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Finish:
     """What follows a convolution: `before`, adding a table with the layout `skip`, then `after`."""
 
-    before: Callable[[Tensor], Tensor] | None = None
+    before: Sequence[Step] = ()
     skip: Layout | None = None
-    after: Callable[[Tensor], Tensor] | None = None
+    after: Sequence[Step] = ()
 
     def __call__(self, x: Tensor, skip: Callable[[], Tensor]) -> Tensor:
-        x = x if self.before is None else self.before(x)
-        x = x if self.skip is None else x + skip()
-        return x if self.after is None else self.after(x)
+        for step in self.before:
+            x = step(x)
+        if self.skip is not None:
+            x = x + skip()
+        for step in self.after:
+            x = step(x)
+        return x
 
 
 def padding_of(conv: nn.Conv2d) -> tuple[int, int]:

@@ -156,7 +156,7 @@ class _Residual(nn.Module):
         self.conv1 = (
             Widening(head, block.conv1, raster(source.shape))
             if head
-            else _conv(block.conv1, [source], Finish(before=torch.relu))
+            else _conv(block.conv1, [source], Finish(before=[torch.relu]))
         )
         self.conv2 = _conv(block.conv2, [self.conv1.layout], Finish(skip=source))
         self.reader = product_of(block.conv2)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from toolkit.export.swaps.calls import Call, is_plain
 from toolkit.export.swaps.layers import conv2d, untranspose
 from toolkit.networks.edcnn import BLOCKS, EDCNN, WIDTH
-from toolkit.networks.mapnn import MAPNN, Merge
+from toolkit.networks.mapnn import Merge
 from toolkit.networks.own import duplicate
 
 
@@ -55,13 +55,7 @@ class _MergedEdges(nn.Module):
 
 
 def split_merges(module: Any, call: Call) -> nn.Module | None:
-    if not is_plain(module, MAPNN):
-        return None
-    network: nn.Module = duplicate(module)
-    for name, merge in module.named_children():
-        if isinstance(merge, Merge):
-            network.add_module(name, _TwoHalves(merge))
-    return network
+    return _TwoHalves(module) if is_plain(module, Merge) else None
 
 
 class _TwoHalves(nn.Module):

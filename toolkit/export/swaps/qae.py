@@ -14,6 +14,7 @@ from toolkit.networks.qae import QAE, WIDTH, Quadratic
 
 
 def swap(module: Any, call: Call) -> nn.Module | None:
+    """It takes the whole network, since a wider layer does not fit between the old ones."""
     if not is_plain(module, QAE):
         return None
     network: QAE = duplicate(module)
