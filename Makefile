@@ -1,3 +1,4 @@
+MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
@@ -5,7 +6,7 @@ INSTALL := $(PIP) -e
 SAMPLE := from pydicom.data import get_testdata_file as path; \
 	print(path('CT_small.dcm', download=False))
 
-.PHONY: demo test gpu
+.PHONY: demo test gpu host host-checked
 
 demo: .venv/.demo
 	rm -f demo/ct-dfds.onnx demo/denoised.dcm demo/before-after.png
@@ -37,6 +38,29 @@ gpu:
 		--time-limit 300 --json "$$draft" || status=1; \
 	if [ -f "$$draft" ]; then mv "$$draft" "$(GPU_RESULTS)"; echo "Wrote $(GPU_RESULTS)"; fi; \
 	rmdir "$${draft%/*}"; exit $$status
+
+# Without ONNXRUNTIME_ROOT, conda-forge gives it, with the JSON and hash libraries.
+# TENSORRT_ROOT adds that back end.
+DEPS := $(if $(ONNXRUNTIME_ROOT),,build/deps)
+CONFIGURE := cmake -S export -DCMAKE_PREFIX_PATH="$(abspath $(DEPS))" \
+	-DONNXRUNTIME_ROOT="$(abspath $(or $(ONNXRUNTIME_ROOT),$(DEPS)))" \
+	-DTENSORRT_ROOT="$(abspath $(TENSORRT_ROOT))" -DTENSORRT_RUNTIME="$(TENSORRT_RUNTIME)"
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+host: | $(DEPS)
+	$(CONFIGURE) -B build/host
+	cmake --build build/host -j $(JOBS)
+
+host-checked: | $(DEPS)
+	$(CONFIGURE) -B build/checked -DTOOLKIT_CHECKED=ON
+	cmake --build build/checked -j $(JOBS)
+
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+
+build/deps:
+	@test -n "$(CONDA)" || { echo "Install micromamba, or set ONNXRUNTIME_ROOT." >&2; exit 1; }
+	$(CONDA) create -y -q -p "$(abspath $@)" --override-channels -c conda-forge \
+		'onnxruntime-cpp=1.24.2=*cpu' nlohmann_json openssl || { rm -rf $@; exit 1; }
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -222,3 +222,16 @@ class TestOnAStandIn:
         with toolkit.load(tiny, device="cuda") as denoise:
             assert denoise.runtime == "tensorrt"
             assert max_error(denoise(image), reference(tiny, image)) < 0.01
+
+
+def test_a_lean_engine_needs_the_full_builder_and_gets_both_flags(tiny_fixed, tmp_path, monkeypatch):
+    for name in ("m.engine", "m.onnx"):
+        with pytest.raises(ToolkitError, match="--lean is for engines of the full TensorRT"):
+            toolkit.export_model("ct-dfds", tmp_path / name, lean=True)
+    flags = []
+    monkeypatch.setattr(trt.IBuilderConfig, "set_flag", lambda _, flag: flags.append(flag.name))
+    model = resolve(tiny_fixed)
+    spec = replace(model.spec, lean=True)
+    building.build_plan(model.content, spec)
+    assert flags == ["VERSION_COMPATIBLE", "EXCLUDE_LEAN_RUNTIME"]
+    assert rebuild_step(spec, "m.engine").endswith("--lean")

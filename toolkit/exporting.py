@@ -45,6 +45,7 @@ def export_model(
     precision: str | None = None,
     max_error: float | None = None,
     data: PathLike | None = None,
+    lean: bool = False,
     progress: Progress = silent,
     **options: Unpack[Options],
 ) -> Exported:
@@ -52,7 +53,8 @@ def export_model(
 
     `res` fixes the size, and the batch at 1 unless given, which allows the exact rewrites. With
     `device="cpu"` those that suit only a CPU apply too. `precision` and `max_error` are as for
-    `load`. `data` adds slices to verify on, and others to calibrate a reduced precision on.
+    `load`. `data` adds slices to verify on, and others to calibrate a reduced precision on. A `lean`
+    engine also runs on TensorRT's lean runtime.
     """
     request = Request(precision, max_error)
     runtimes.check_device(device)
@@ -78,7 +80,12 @@ def export_model(
             "--device cpu tunes an ONNX file for one size.\nAdd --res and write .onnx, or drop it."
         )
     for_engine = suffix == ".engine"
-    spec = _narrow(source, res, batch, for_engine=for_engine)
+    if lean and not (for_engine and nvidia.library().__name__ == "tensorrt"):
+        raise ToolkitError(
+            "--lean is for engines of the full TensorRT.\n"
+            "Write an .engine with the tensorrt extra, or drop it."
+        )
+    spec = replace(_narrow(source, res, batch, for_engine=for_engine), lean=lean)
     with ExitStack() as stack:
         draft = stack.enter_context(staged(path))
         if for_engine:

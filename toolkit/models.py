@@ -127,6 +127,7 @@ def rebuild_step(spec: Spec, name: str) -> str:
     if (reduction := spec.reduction) is not None:
         precision = "auto" if reduction.trials else spec.precision
         words += ["--precision", precision, "--max-error", f"{reduction.budget.rms:g}"]
+    words += ["--lean"] if spec.lean else []
     return f"To rebuild it here, move it and its .json away, then run: {shlex.join(words)}"
 
 

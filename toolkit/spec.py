@@ -125,7 +125,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     The network sees `normalize[0]` as 0 and `normalize[1]` as 1. Pixels outside `range` are clamped
     on the way in and returned unchanged. `size` and `batch` are None where they are dynamic.
     A model without a `unit` takes 0 to 1. `precision` is the lowest of any layer. `branches` are
-    shapes at which the network's code does not do what it did when it was traced.
+    shapes at which the network's code does not do what it did when it was traced. A `lean`
+    engine also runs on TensorRT's lean runtime.
     """
 
     version: int = 1
@@ -150,6 +151,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     graph_sha256: str | None = None
     rewrites: tuple[str, ...] = ()
     verification: Verification | None = None
+    lean: bool = False
     engine: Engine | None = None
 
     def __post_init__(self) -> None:

@@ -40,6 +40,9 @@ def command(
             "a reduced precision on up to 8 others."
         ),
     ] = None,
+    lean: Annotated[
+        bool, typer.Option("--lean", help="Build an engine that TensorRT's lean runtime can load.")
+    ] = False,
     **network: Any,
 ) -> None:
     """Write a verified ONNX file or TensorRT engine: HU in, HU out."""
@@ -55,6 +58,7 @@ def command(
             precision=precision,
             max_error=max_error,
             data=data,
+            lean=lean,
             progress=progress,
             **network,
         )

@@ -46,6 +46,10 @@ def build_plan(graph: bytes, spec: Spec) -> bytes:
         raise _failed("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
+    if spec.lean:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        # The plan would otherwise carry a copy of that runtime, as host code.
+        config.set_flag(trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
     profile = builder.create_optimization_profile()
     profile.set_shape(INPUT, *profile_shapes(spec))
     config.add_optimization_profile(profile)

@@ -1,6 +1,7 @@
 """Finds NaN and infinity in device memory, so that results need not come to the host for that."""
 
 import ctypes
+from pathlib import Path
 
 import numpy as np
 
@@ -9,39 +10,7 @@ from toolkit.gpu.driver import Cuda
 
 THREADS = 256
 # PTX, which the driver compiles: running an engine needs neither Triton nor torch.
-SOURCE = """
-.version 6.3
-.target sm_50
-.address_size 64
-
-.visible .entry find_nonfinite(.param .u64 values, .param .u64 count, .param .u64 flag)
-{
-    .reg .pred %p;
-    .reg .u32 %block, %threads, %thread;
-    .reg .u64 %index, %limit, %address;
-    .reg .f32 %value;
-
-    mov.u32 %block, %ctaid.x;
-    mov.u32 %threads, %ntid.x;
-    mov.u32 %thread, %tid.x;
-    cvt.u64.u32 %index, %thread;
-    mad.wide.u32 %index, %block, %threads, %index;
-    ld.param.u64 %limit, [count];
-    setp.ge.u64 %p, %index, %limit;
-    @%p ret;
-
-    ld.param.u64 %address, [values];
-    mad.lo.u64 %address, %index, 4, %address;
-    ld.f32 %value, [%address];
-    testp.finite.f32 %p, %value;
-    @%p ret;
-
-    ld.param.u64 %address, [flag];
-    mov.f32 %value, 1.0;
-    st.f32 [%address], %value;
-    ret;
-}
-"""
+SOURCE = Path(__file__).with_suffix(".ptx").read_text("ascii")
 
 
 class FiniteCheck:
