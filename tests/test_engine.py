@@ -224,7 +224,9 @@ class TestOnAStandIn:
             assert max_error(denoise(image), reference(tiny, image)) < 0.01
 
 
-def test_a_lean_engine_needs_the_full_builder_and_gets_both_flags(tiny_fixed, tmp_path, monkeypatch):
+def test_a_lean_engine_needs_the_full_builder_and_gets_both_flags(
+    tiny_fixed, tmp_path, monkeypatch
+):
     for name in ("m.engine", "m.onnx"):
         with pytest.raises(ToolkitError, match="--lean is for engines of the full TensorRT"):
             toolkit.export_model("ct-dfds", tmp_path / name, lean=True)

@@ -128,6 +128,14 @@ def test_any_number_of_slices_goes_through_a_dynamic_or_fixed_batch(
         assert max_error(host(model, hu[:, 0]), reference(tiny, hu)[:, 0]) <= 0.05
 
 
+def test_a_file_for_the_cpu_gives_each_core_its_own_slices(host):
+    model = ROOT / "tests/format_1/cpu.onnx"
+    hu = phantom((5, *resolve(model).spec.usual_shape[1:]))
+    assert max_error(host(model, hu), toolkit.load(model)(hu)) <= 0.05
+    hu[4, 0, 0, 0] = np.inf
+    assert re.search("from slice 4: Slice 0|Slice 4", host(model, hu, expect=1))
+
+
 def test_arrays_as_numpy_saves_them_give_one_result(host, tiny_onnx):
     hu = phantom((3, 1, 24, 31))[:, 0].round().clip(0)
     clean = host(tiny_onnx, hu)
@@ -146,7 +154,7 @@ def test_the_program_names_what_is_wrong_with_its_input(host, checked, tiny_onnx
     assert "Usage" in host(tiny_onnx, good, "--fast", expect=2)
     assert "as long as" in host(tiny_onnx, (tmp_path / "in.npy").read_bytes()[:-1], expect=1)
     good[2, 0, 0] = np.nan
-    assert "from slice 2: Slice 0 of the input holds NaN" in host(tiny_onnx, good, expect=1)
+    assert "Slice 2 of the input holds NaN" in host(tiny_onnx, good, expect=1)
     source = tmp_path / "in.npy"
     assert b"already exists" in run(checked / "toolkit-run", tiny_onnx, source, source, expect=1)
     assert np.isnan(np.load(source)).any()

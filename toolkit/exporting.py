@@ -53,8 +53,8 @@ def export_model(
 
     `res` fixes the size, and the batch at 1 unless given, which allows the exact rewrites. With
     `device="cpu"` those that suit only a CPU apply too. `precision` and `max_error` are as for
-    `load`. `data` adds slices to verify on, and others to calibrate a reduced precision on. A `lean`
-    engine also runs on TensorRT's lean runtime.
+    `load`. `data` adds slices to verify on, and others to calibrate a reduced precision on.
+    A `lean` engine also runs on TensorRT's lean runtime.
     """
     request = Request(precision, max_error)
     runtimes.check_device(device)

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <cstring>
 #include <future>
 #include <thread>
 #include <toolkit/toolkit.hpp>
@@ -24,7 +25,7 @@ constexpr const char* kUsage = R"(Usage: toolkit-run MODEL IN.npy OUT.npy [--ben
 
 Back ends: %s
 )";
-constexpr int64_t kMostLanes = 16, kSlicesPerLane = 4, kMostLanePixels = 1 << 22;
+constexpr int64_t kMostLanes = 16, kMostLanePixels = 1 << 22;
 
 using Clock = std::chrono::steady_clock;
 
@@ -32,17 +33,18 @@ double ms_since(Clock::time_point start) {
     return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
 
-// In a series it is faster to give each core its own slices than to share each among all.
-int64_t lane_count(const toolkit::Shape& shape) {
+// A file that was tuned for a CPU is fastest with each core on its own slices. Others need too
+// much memory for that.
+int64_t lane_count(const toolkit_spec& spec, const toolkit::Shape& shape) {
+    if (!std::strstr(spec.json, "\"cache-sized groups\"")) return 1;
     int64_t cores = std::thread::hardware_concurrency();
 #ifdef __linux__
     if (cpu_set_t allowed; !sched_getaffinity(0, sizeof allowed, &allowed)) {
         cores = CPU_COUNT(&allowed);
     }
 #endif
-    cores = std::clamp<int64_t>(cores, 1, kMostLanes);
-    const bool fits = cores * shape.height * shape.width <= kMostLanePixels;
-    return fits && shape.slices >= kSlicesPerLane * cores ? cores : 1;
+    const int64_t fitting = kMostLanePixels / (spec.batch * shape.height * shape.width);
+    return std::max<int64_t>(1, std::min({cores, kMostLanes, fitting, shape.slices / spec.batch}));
 }
 
 // Each context takes the next batch that is left.
@@ -78,21 +80,21 @@ void run(const std::string& model_path, const std::string& in, const std::string
     const std::vector<int64_t>& sizes = noisy.shape;
     const toolkit::Shape shape{sizes.size() > 2 ? sizes[0] : 1, sizes.size() > 3 ? sizes[1] : 1,
                                sizes.end()[-2], sizes.back()};
-    const int64_t lanes = lane_count(shape);
 
     const auto opening = Clock::now();
-    const toolkit::Model model(model_path, {TOOLKIT_DEVICE_OF_FILE, lanes > 1 ? 1 : 0});
+    toolkit::Model model(model_path);
+    const int64_t lanes = lane_count(model.spec(), shape);
+    if (lanes > 1) model = toolkit::Model(model_path, {TOOLKIT_DEVICE_CPU, 1});
     const double open_ms = ms_since(opening);
     const toolkit_spec spec = model.spec();
-    // On a GPU, one context's copies overlap the other's kernels.
-    const int64_t count = spec.device == TOOLKIT_DEVICE_CPU ? lanes : shape.slices > spec.batch ? 2 : 1;
     std::vector<toolkit::Context> contexts;
-    for (int64_t i = 0; i < count; ++i) contexts.emplace_back(model);
+    for (int64_t i = 0; i < lanes; ++i) contexts.emplace_back(model);
+    const int64_t step = lanes > 1 ? spec.batch : shape.slices;
 
     npy::Array clean{sizes, std::vector<float>(noisy.values.size())};
     const auto once = [&] {
         const auto start = Clock::now();
-        denoise(contexts, spec.batch, shape, noisy.values.data(), clean.values.data());
+        denoise(contexts, step, shape, noisy.values.data(), clean.values.data());
         return ms_since(start) / static_cast<double>(shape.slices);
     };
     const double first_ms = once();
@@ -106,9 +108,9 @@ void run(const std::string& model_path, const std::string& in, const std::string
         times.push_back(once());
     }
     std::sort(times.begin(), times.end());
-    std::printf("Open %.0f ms. Per slice: first %.3f ms, median %.3f ms, %.3f to %.3f in %zu runs.\n",
-                open_ms, first_ms, times[times.size() / 2], times.front(), times.back(),
-                times.size());
+    std::printf(
+        "Open %.0f ms. Per slice: first %.3f ms, median %.3f ms, %.3f to %.3f in %zu runs.\n",
+        open_ms, first_ms, times[times.size() / 2], times.front(), times.back(), times.size());
 }
 
 }  // namespace
@@ -117,10 +119,14 @@ int main(int argc, char** argv) {
     std::vector<std::string> paths;
     bool bench = false, help = false, unknown = false;
     for (const std::string& word : std::vector<std::string>(argv + 1, argv + argc)) {
-        if (word == "--bench") bench = true;
-        else if (word == "--help" || word == "-h") help = true;
-        else if (word.rfind("--", 0) == 0) unknown = true;
-        else paths.push_back(word);
+        if (word == "--bench")
+            bench = true;
+        else if (word == "--help" || word == "-h")
+            help = true;
+        else if (word.rfind("--", 0) == 0)
+            unknown = true;
+        else
+            paths.push_back(word);
     }
     if (help || unknown || paths.size() != 3) {
         std::fprintf(help ? stdout : stderr, kUsage, toolkit_backends());

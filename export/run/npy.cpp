@@ -77,11 +77,16 @@ Array read(const fs::path& path) {
         refuse(path, "has the shape (" + found[3].str() + ")");
     }
     const std::string type = found[1];
-    if (type == "<f4") array.values = read_values<float>(file, path, array);
-    else if (type == "<f8") array.values = read_values<double>(file, path, array);
-    else if (type == "<i2") array.values = read_values<int16_t>(file, path, array);
-    else if (type == "<u2") array.values = read_values<uint16_t>(file, path, array);
-    else refuse(path, "holds the type " + type);
+    if (type == "<f4")
+        array.values = read_values<float>(file, path, array);
+    else if (type == "<f8")
+        array.values = read_values<double>(file, path, array);
+    else if (type == "<i2")
+        array.values = read_values<int16_t>(file, path, array);
+    else if (type == "<u2")
+        array.values = read_values<uint16_t>(file, path, array);
+    else
+        refuse(path, "holds the type " + type);
     if (array.values.empty()) refuse(path, "holds no pixels");
     if (found[2] == "True") array.values = from_fortran_order(array);
     return array;

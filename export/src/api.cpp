@@ -96,7 +96,8 @@ void toolkit_context_close(toolkit_context* context) { delete context; }
 toolkit_status toolkit_run(toolkit_context* context, const float* input, float* output,
                            toolkit_shape shape) {
     return guarded([&] {
-        given(context, "context")->runner.run(given(input, "input"), given(output, "output"), shape);
+        given(context, "context")
+            ->runner.run(given(input, "input"), given(output, "output"), shape);
     });
 }
 

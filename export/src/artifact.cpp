@@ -82,7 +82,8 @@ Spec onnx_spec(std::string_view content, const fs::path& path) try {
     const std::string_view graph = only(fields(content, kGraph));
     for (const std::string_view entry : fields(content, kMetadata)) {
         if (only(fields(entry, kKey)) != "toolkit.spec") continue;
-        Spec spec = parse_spec(only(fields(entry, kValue)), path.string(), path.filename().string());
+        Spec spec =
+            parse_spec(only(fields(entry, kValue)), path.string(), path.filename().string());
         if (spec.engine || spec.sha256 != sha256(graph)) {
             fail(TOOLKIT_BAD_MODEL, path.string(),
                  " has been changed or damaged since it was verified.\n", again);

@@ -69,7 +69,8 @@ void Runner::denoise(const Pixel* input, Pixel* output, const Shape& shape, Deco
         const size_t first = batch * step, count = std::min(step, slices - first);
         for (size_t i = 0; i < count; ++i) {
             if (all_finite(result + i * area, area)) continue;
-            fail(TOOLKIT_BAD_RESULT, spec.name, " gave NaN or infinite values for slice ", first + i,
+            fail(TOOLKIT_BAD_RESULT, spec.name, " gave NaN or infinite values for slice ",
+                 first + i,
                  ".\nDo not use this model on such images; check its weights and range.");
         }
         const Pixel* source = input + first * area;

@@ -33,7 +33,8 @@ std::vector<float> probe_input(const Spec& spec, const Probe& probe) {
     std::vector<float> pixels(pixel_count(probe.shape));
     const auto width = static_cast<size_t>(probe.shape.width);
     for (size_t i = 0; i < pixels.size(); ++i) {
-        const float hu = probe.tile[i / width % kProbeHeight * kProbeWidth + i % width % kProbeWidth];
+        const float hu =
+            probe.tile[i / width % kProbeHeight * kProbeWidth + i % width % kProbeWidth];
         const float share = std::clamp((hu - kBlackHu) / (kWhiteHu - kBlackHu), 0.f, 1.f);
         pixels[i] = spec.unit.empty() ? share : hu;
     }
@@ -42,7 +43,8 @@ std::vector<float> probe_input(const Spec& spec, const Probe& probe) {
 
 }  // namespace
 
-std::shared_ptr<const Loaded> open_model(const std::filesystem::path& path, const Options& options) {
+std::shared_ptr<const Loaded> open_model(const std::filesystem::path& path,
+                                         const Options& options) {
     if (options.device < TOOLKIT_DEVICE_OF_FILE || options.device > TOOLKIT_DEVICE_CUDA ||
         options.threads < 0 || options.threads > kMostThreads) {
         fail(TOOLKIT_BAD_ARGUMENT, "Device ", options.device, " with ", options.threads,

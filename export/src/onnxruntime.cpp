@@ -70,6 +70,8 @@ public:
         options.SetIntraOpNumThreads(threads ? threads : allowed_threads());
         // Idle threads that spin would take the cores from the rest of the program.
         options.AddConfigEntry("session.force_spinning_stop", "1");
+        // The second call would add one block for all tensors to what the first has taken.
+        options.DisableMemPattern();
         session_ = Ort::Session(environment_, graph.data(), graph.size(), options);
     }
 

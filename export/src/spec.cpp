@@ -53,7 +53,8 @@ Probe parse_probe(const Json& probe) {
     const Json& sizes = probe.at("shape");
     const Shape shape{count(sizes.at(0), kMostBatch), count(sizes.at(1), kMostChannels),
                       count(sizes.at(2), kMostSide), count(sizes.at(3), kMostSide)};
-    if (pixel_count(shape) > kMostBatchValues) throw std::invalid_argument("its probe is too large");
+    if (pixel_count(shape) > kMostBatchValues)
+        throw std::invalid_argument("its probe is too large");
     return {shape, from_base64<int16_t>(probe.at("tile"), kProbeHeight * kProbeWidth),
             from_base64<float>(probe.at("expected"), kProbeSamples)};
 }
@@ -91,9 +92,9 @@ void parse_fields(const Json& root, Spec& spec) {
     if (has(root, "reduction")) parse_reduction(root.at("reduction"), spec);
     if (has(root, "engine")) {
         const Json& engine = root.at("engine");
-        spec.engine = Platform{engine.at("library"), engine.at("version"),
-                               optional_text(engine, "gpu"), optional_text(engine, "capability"),
-                               root.value("lean", false)};
+        spec.engine =
+            Platform{engine.at("library"), engine.at("version"), optional_text(engine, "gpu"),
+                     optional_text(engine, "capability"), root.value("lean", false)};
         spec.sha256 = engine.at("plan_sha256");
         spec.probe = parse_probe(engine.at("probe"));
     }
@@ -121,7 +122,8 @@ Spec parse_spec(std::string_view json, const std::string& origin, const std::str
     };
     try {
         const Json root = Json::parse(json);
-        if (const int64_t version = count(root.at("version"), INT32_MAX); version > kFormatVersion) {
+        if (const int64_t version = count(root.at("version"), INT32_MAX);
+            version > kFormatVersion) {
             fail(TOOLKIT_BAD_MODEL, origin, " has format version ", version,
                  ", but this host reads up to ", kFormatVersion, ".\nUpgrade the host library.");
         }
@@ -180,11 +182,11 @@ void check_engine(const Spec& spec, const Platform& here) {
 }
 
 std::string rebuild_step(const Spec& spec) {
-    return text("To rebuild it here, move it and its .json away, then run: toolkit export MODEL -o ",
-                shell_word(spec.name),
-                spec.height ? text(" --res ", spec.height, "x", spec.width) : "",
-                spec.batch > 1 ? text(" --batch ", spec.batch) : "", spec.asked_precision,
-                spec.engine && spec.engine->lean ? " --lean" : "");
+    return text(
+        "To rebuild it here, move it and its .json away, then run: toolkit export MODEL -o ",
+        shell_word(spec.name), spec.height ? text(" --res ", spec.height, "x", spec.width) : "",
+        spec.batch > 1 ? text(" --batch ", spec.batch) : "", spec.asked_precision,
+        spec.engine && spec.engine->lean ? " --lean" : "");
 }
 
 }  // namespace toolkit::host

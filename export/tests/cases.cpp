@@ -106,8 +106,8 @@ void bad_arguments(const Arguments& arguments) {
     const Shape shape{1, 1, 16, 16};
     EXPECT(fails(TOOLKIT_UNAVAILABLE, "no device memory",
                  [&] { context.enqueue(pixels, pixels, shape, nullptr); }));
-    for (const Encoding& encoding : {Encoding{}, Encoding{NAN, 0, 0, 12, 0, 0, 0},
-                                     Encoding{1, 0, 0, 17, 0, 0, 0}}) {
+    for (const Encoding& encoding :
+         {Encoding{}, Encoding{NAN, 0, 0, 12, 0, 0, 0}, Encoding{1, 0, 0, 17, 0, 0, 0}}) {
         EXPECT(fails(TOOLKIT_BAD_ARGUMENT, "describe no pixels",
                      [&] { context.run(stored, stored, shape, encoding); }));
     }
@@ -186,8 +186,13 @@ void from_c(const Arguments& arguments) {
 void stored(const Arguments& arguments) {
     const auto number = [&](size_t i) { return std::stoi(arguments.at(i)); };
     const Shape shape{1, 1, number(1), number(1)};
-    const Encoding encoding{std::stod(arguments.at(2)), std::stod(arguments.at(3)), number(4),
-                            number(5), 1, number(6), number(7)};
+    const Encoding encoding{std::stod(arguments.at(2)),
+                            std::stod(arguments.at(3)),
+                            number(4),
+                            number(5),
+                            1,
+                            number(6),
+                            number(7)};
     std::vector<uint16_t> pixels(host::pixel_count(shape));
     EXPECT(std::fread(pixels.data(), 2, pixels.size(), stdin) == pixels.size());
     Context(Model(arguments.at(0))).run(pixels.data(), pixels.data(), shape, encoding);
@@ -217,9 +222,9 @@ void probe_on(const Arguments& arguments) try {
 
 int main(int argc, char** argv) try {
     const std::map<std::string, void (*)(const Arguments&)> cases{
-        {"open", open},       {"spec", spec},           {"nulls", nulls},
-        {"sizes", sizes},     {"threads", threads},     {"bad_arguments", bad_arguments},
-        {"from_c", from_c},   {"stored", stored},       {"not_finite", not_finite},
+        {"open", open},         {"spec", spec},          {"nulls", nulls},
+        {"sizes", sizes},       {"threads", threads},    {"bad_arguments", bad_arguments},
+        {"from_c", from_c},     {"stored", stored},      {"not_finite", not_finite},
         {"probe_on", probe_on}, {"engine_on", engine_on}};
     EXPECT(argc > 1);
     cases.at(argv[1])({argv + 2, argv + argc});

@@ -54,9 +54,8 @@ int main(int argc, char** argv) try {
     for (int run = -2; run < std::stoi(argv[2]); ++run) {
         if (run == 0) bare = floats = integers = {};
         bare.push_back(time_ms([&] { session.Run({}, &in, &source, 1, &out, &target, 1); }));
-        floats.push_back(time_ms([&] {
-            context.run(input.data(), output.data(), {1, 1, kSide, kSide});
-        }));
+        floats.push_back(
+            time_ms([&] { context.run(input.data(), output.data(), {1, 1, kSide, kSide}); }));
         integers.push_back(time_ms([&] {
             const toolkit::Encoding encoding{1, 0, 1, 16, 1, -2000, -2000};
             context.run(stored.data(), stored_output.data(), {1, 1, kSide, kSide}, encoding);
