@@ -74,6 +74,6 @@ RTX := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorrt-
 
 # spandrel and timm would bring a torchvision that does not load beside a CPU build of torch.
 .venv/.test: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[cpu,jpeg,bm3d,ksvd,wavelets,dev,$(RTX)]'
+	$(INSTALL) '.[cpu,jpeg,bm3d,ksvd,wavelets,dask,dev,$(RTX)]'
 	$(PIP) --no-deps spandrel timm
 	touch $@

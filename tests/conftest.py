@@ -48,6 +48,12 @@ def user_models():
 
 
 @pytest.fixture(scope="session")
+def unitless(user_models):
+    """Gives the arguments of `toolkit.denoise` for a model of `user_models`, without a unit."""
+    return lambda name: {"model": f"{user_models}:{name}", "range": (0, 1), "runtime": "torch"}
+
+
+@pytest.fixture(scope="session")
 def identity(user_models):
     """Arguments of `toolkit.denoise` for a model that changes nothing."""
     return {"model": f"{user_models}:Identity", "range": (-1024, 3071), "runtime": "torch"}

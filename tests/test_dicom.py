@@ -9,10 +9,8 @@ from PIL import Image
 from pydicom import uid
 
 import toolkit
-from helpers import write_ct
+from helpers import python, write_ct
 from toolkit import ToolkitError, ToolkitWarning
-from toolkit.images.derived import DerivedSeries
-from toolkit.images.dicom import read_slice
 
 FLAT = np.zeros((16, 20), np.int16)
 
@@ -104,11 +102,12 @@ def test_written_pixels_are_the_nearest_legal_values(
     stored = rng.choice([*legal[:40], *legal[-40:], *range(80)], (16, 16))
     tags = dict(zip(("PixelPaddingValue", "PixelPaddingRangeLimit"), padding or (), strict=False))
     kind = np.int16 if signed else np.uint16
-    write_ct(folder / "in", stored.astype(kind), BitsStored=bits, RescaleSlope=slope, **tags)
+    tags |= {"BitsStored": bits, "RescaleSlope": slope, "RescaleIntercept": -1000}
+    write_ct(folder / "in", stored.astype(kind), **tags)
     steps = rng.integers(-30, 30, stored.shape)
-    DerivedSeries("test").write(
-        read_slice(folder / "in"), np.float32(steps * slope), folder / "out"
-    )
+    image = toolkit.read(folder / "in")
+    assert np.array_equal(image.pixels[0, 0], stored * slope - 1000)
+    toolkit.write(folder / "out", image.pixels + steps * slope, like=image)
     written = np.frombuffer(pydicom.dcmread(folder / "out").PixelData, kind).reshape(16, 16)
     padded = np.arange(min(padding), max(padding) + 1) if padding else []
     was_padding, wanted = np.isin(stored, padded), (stored + steps).clip(legal[0], legal[-1])
@@ -123,7 +122,7 @@ def test_a_tree_is_mirrored_and_whatever_is_left_out_is_listed(tmp_path, identit
     write_ct(source / "a/1", FLAT)
     write_ct(source / "b/1", np.zeros((20, 32), np.int16), SeriesInstanceUID=uid.generate_uid())
     write_ct(source / "scout", FLAT, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
-    write_ct(source / "mr", FLAT, SOPClassUID=uid.MRImageStorage)
+    write_ct(source / "mr", FLAT, SOPClassUID=uid.MRImageStorage, SeriesInstanceUID="1.2")
     write_ct(source / "iodine", FLAT, RescaleType="MGML")
     shutil.copy(source / "a/1", source / "a/1 copy")
     (source / "notes.txt").write_text("hello")
@@ -134,7 +133,7 @@ def test_a_tree_is_mirrored_and_whatever_is_left_out_is_listed(tmp_path, identit
     first, second = (pydicom.dcmread(tmp_path / "out" / name) for name in ("a/1", "b/1"))
     assert first.SeriesInstanceUID != second.SeriesInstanceUID
     assert Image.open(tmp_path / "p.png").size == (3 * 500, 400)
-    with pytest.raises(ToolkitError, match="2 CT series"):
+    with pytest.raises(ToolkitError, match="3 series"):
         toolkit.read(source)
 
 
@@ -152,7 +151,7 @@ def test_a_failure_late_in_a_series_leaves_nothing(tmp_path, identity):
     write_ct(tmp_path / "in/1", FLAT)
     last = write_ct(tmp_path / "in/2", FLAT, 1.0)
     last.write_bytes(last.read_bytes()[:-50])
-    with pytest.raises(ToolkitError, match="cannot be read as a CT slice"):
+    with pytest.raises(ToolkitError, match="cannot be read"):
         toolkit.denoise(tmp_path / "in", tmp_path / "out", preview=tmp_path / "p.png", **identity)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
@@ -162,8 +161,8 @@ def test_a_failure_late_in_a_series_leaves_nothing(tmp_path, identity):
     [
         ({"RescaleIntercept": None}, "HU are unknown"),
         ({"RescaleSlope": 0}, "HU are unknown"),
-        ({"Rows": 65535, "Columns": 65535}, "limit is 8192"),
-        ({"SOPClassUID": uid.EnhancedCTImageStorage}, "Enhanced CT Image Storage, not"),
+        ({"Rows": 65535, "Columns": 65535}, "limit is 16384"),
+        ({"SOPClassUID": uid.UltrasoundImageStorage}, "Ultrasound Image Storage, not"),
     ],
 )
 def test_what_cannot_be_read_as_hu_is_refused(tmp_path, elements, message):
@@ -175,7 +174,7 @@ def test_what_cannot_be_read_as_hu_is_refused(tmp_path, elements, message):
 def test_an_attribute_that_cannot_be_renewed_is_a_clear_error(tmp_path, identity):
     source = write_ct(tmp_path / "in", FLAT, SeriesNumber=987654)
     source.write_bytes(source.read_bytes().replace(b"987654", b"first!"))
-    with pytest.raises(ToolkitError, match=r"Cannot write the denoised .*first!"):
+    with pytest.raises(ToolkitError, match=r"Cannot write the result for .*: a value"):
         toolkit.denoise(source, tmp_path / "out", **identity)
     assert list(tmp_path.iterdir()) == [source]
 
@@ -222,3 +221,139 @@ def test_a_series_at_a_fixed_batch_equals_the_python_call(tmp_path, tiny_fixed):
     toolkit.denoise(tmp_path / "in", tmp_path / "out", model=tiny_fixed)
     difference = toolkit.read(tmp_path / "out").pixels[:, 0] - toolkit.load(tiny_fixed)(images)
     assert np.abs(difference).max() <= 0.501
+
+
+def write_enhanced(path, stored, intercepts, **elements):
+    def item(**values):
+        made = pydicom.Dataset()
+        made.update(values)
+        return made
+
+    frames = [
+        item(
+            PixelValueTransformationSequence=[
+                item(RescaleSlope=1, RescaleIntercept=intercept, RescaleType="HU")
+            ],
+            PlanePositionSequence=[item(ImagePositionPatient=[0, 0, z])],
+        )
+        for z, intercept in enumerate(intercepts)
+    ]
+    kind = ["ORIGINAL", "PRIMARY", "VOLUME", "NONE"]
+    return write_ct(
+        path,
+        stored.reshape(-1, stored.shape[-1]),
+        Rows=stored.shape[1],
+        NumberOfFrames=len(stored),
+        SOPClassUID=uid.EnhancedCTImageStorage,
+        ImageType=kind,
+        RescaleSlope=None,
+        RescaleIntercept=None,
+        SharedFunctionalGroupsSequence=[item(CTImageFrameTypeSequence=[item(FrameType=kind)])],
+        PerFrameFunctionalGroupsSequence=frames,
+        **elements,
+    )
+
+
+@pytest.mark.parametrize("side", [16, 600])
+def test_enhanced_ct_has_a_rescale_and_a_derivation_for_each_frame(tmp_path, using, side):
+    stored = np.full((2, side, side), 1000, np.int16)
+    source = pydicom.dcmread(write_enhanced(tmp_path / "in", stored, [-1024, -500]))
+    assert toolkit.read(tmp_path / "in").pixels[:, 0, 0, 0].tolist() == [-24, 500]
+    toolkit.denoise(tmp_path / "in", tmp_path / "out", **using("Brighter"))
+    assert toolkit.read(tmp_path / "out").pixels[:, 0, -1, -1].tolist() == [17, 541]
+    output = pydicom.dcmread(tmp_path / "out")
+    (frame_type,) = output.SharedFunctionalGroupsSequence[0].CTImageFrameTypeSequence
+    assert output.ImageType == frame_type.FrameType == ["DERIVED", "PRIMARY", "VOLUME", "NONE"]
+    assert output.SOPClassUID == uid.EnhancedCTImageStorage
+    for number, groups in enumerate(output.PerFrameFunctionalGroupsSequence, 1):
+        (origin,) = groups.DerivationImageSequence[0].SourceImageSequence
+        assert origin.ReferencedFrameNumber == number
+        assert origin.ReferencedSOPInstanceUID == source.SOPInstanceUID
+
+
+def test_a_multi_frame_file_that_lacks_a_frame_is_an_error(tmp_path):
+    path = write_enhanced(tmp_path / "in", np.zeros((3, 16, 16), np.int16), [0, 0, 0])
+    path.write_bytes(path.read_bytes()[:-512])
+    with pytest.raises(ToolkitError, match="cannot be read"):
+        toolkit.read(path)
+
+
+def test_signed_jpeg_2000_keeps_its_sign(tmp_path, identity):
+    stored = np.full((64, 64), -2048, np.int16)
+    stored[20:] = 40
+    dataset = pydicom.dcmread(write_ct(tmp_path / "in", stored, PixelPaddingValue=-2048))
+    dataset.compress(uid.JPEG2000Lossless)
+    dataset.save_as(tmp_path / "in")
+    toolkit.denoise(tmp_path / "in", tmp_path / "out", **identity)
+    assert (pixels(tmp_path / "out") == stored).all()
+    dataset.Rows = 32
+    dataset.save_as(tmp_path / "in")
+    with pytest.raises(ToolkitError, match="compressed pixels have another size"):
+        toolkit.read(tmp_path / "in")
+
+
+@pytest.mark.parametrize(("colours", "change"), [("MONOCHROME2", 10), ("MONOCHROME1", -10)])
+def test_a_radiograph_is_seen_as_it_is_displayed(tmp_path, unitless, colours, change):
+    stored = np.tile(np.linspace(1000, 2000, 21), (16, 1)).astype(np.uint16)
+    header = {"SOPClassUID": uid.ComputedRadiographyImageStorage, "RescaleSlope": None}
+    write_ct(tmp_path / "in", stored, PhotometricInterpretation=colours, **header)
+    toolkit.denoise(tmp_path / "in", tmp_path / "out", **unitless("Brighter"))
+    assert (pixels(tmp_path / "out") == stored.astype(int) + change).all()
+    assert pydicom.dcmread(tmp_path / "out").PhotometricInterpretation == colours
+
+
+def test_slices_of_a_tilted_gantry_are_ordered_along_their_normal(tmp_path):
+    tilted = [1, 0, 0, 0, 0.8, -0.6]
+    for value, position in enumerate([[0, 0, 5], [0, 10, 1], [0, 20, -3]]):
+        place = {"ImagePositionPatient": position, "ImageOrientationPatient": tilted}
+        write_ct(tmp_path / f"{2 - value}", FLAT + value, **place)
+    assert toolkit.read(tmp_path).pixels[:, 0, 0, 0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("charset", "name", "description"),
+    [("ISO_IR 144", "Иванов^Иван", "Голова"), (["", "ISO 2022 IR 87"], "山田^太郎", "頭部")],
+)
+def test_names_in_other_scripts_survive(tmp_path, identity, charset, name, description):
+    text = {"SpecificCharacterSet": charset, "PatientName": name, "SeriesDescription": description}
+    for z in range(3):
+        write_ct(tmp_path / f"in/{z}.IMA", FLAT, z, **text)
+    toolkit.denoise(tmp_path / "in", tmp_path / "out", **identity)
+    for path in (tmp_path / "out").iterdir():
+        output = pydicom.dcmread(path)
+        assert (output.PatientName, output.SeriesDescription) == (name, f"Denoised {description}")
+
+
+def test_slices_that_differ_in_their_text_each_keep_their_own(tmp_path, identity):
+    sources = [
+        write_ct(tmp_path / f"in/{z}", FLAT, z, SeriesDescription=text, SOPInstanceUID=own)
+        for z, (text, own) in enumerate([("a", "1.2"), ("a", "1.2.34"), ("b", "1.3"), ("a", "1.4")])
+    ]
+    toolkit.denoise(tmp_path / "in", tmp_path / "out", **identity)
+    outputs = [pydicom.dcmread(tmp_path / "out" / path.name) for path in sources]
+    assert [each.SeriesDescription[-1] for each in outputs] == list("aaba")
+    origins = [each.SourceImageSequence[0].ReferencedSOPInstanceUID for each in outputs]
+    assert origins == ["1.2", "1.2.34", "1.3", "1.4"]
+    assert len({each.SOPInstanceUID for each in outputs}) == 4
+    assert all(o.file_meta.MediaStorageSOPInstanceUID == o.SOPInstanceUID for o in outputs)
+
+
+def test_a_huge_claim_is_refused_before_any_memory_is_taken(tmp_path):
+    write_ct(tmp_path / "in.dcm", FLAT, Rows=65535, Columns=65535, NumberOfFrames=1000)
+    said = python(
+        "import resource, toolkit\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9))\n"
+        f"try: toolkit.denoise({str(tmp_path / 'in.dcm')!r}, {str(tmp_path / 'out.dcm')!r})\n"
+        "except toolkit.ToolkitError as error: print(error)"
+    )
+    assert "claims 1000 frame(s) of 65535x65535" in said
+
+
+def test_a_deflated_file_is_measured_before_it_is_inflated(tmp_path, monkeypatch):
+    dataset = pydicom.dcmread(write_ct(tmp_path / "in", np.zeros((1024, 1024), np.int16)))
+    dataset.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
+    dataset.save_as(tmp_path / "in")
+    assert not toolkit.read(tmp_path / "in").pixels.any()
+    monkeypatch.setattr("toolkit.images.dicom_header.MAX_INFLATED_BYTES", 2**20)
+    with pytest.raises(ToolkitError, match="inflates to more than the limit"):
+        toolkit.read(tmp_path / "in")

@@ -69,34 +69,107 @@ def test_a_real_series_becomes_a_valid_derived_series(data, tmp_path):
     assert together <= objections("dcentvfy", *before.files)
 
 
+CT = [
+    "ct_pairs_dicom/L143/low",
+    "ct_series/L109_quarter_dose",
+    "ct_series/cptac_pda_lung_bases",
+    "ct_series/ge_head_tilted",
+    "ct_slices",
+    "formats/ct_transfer_syntaxes",
+    "formats/mixed_folder",
+    "formats/derived",
+]
+OTHERS = [
+    "formats/single",
+    "formats/mr_per_slice_rescale",
+    "formats/nifti",
+    "mri",
+    "microscopy",
+    "xray",
+]
+LEFT_OUT = {
+    "S1000_I10": "a localizer",
+    "S4010_I10": "Secondary Capture",
+    "eCT_Supplemental.dcm": "not HU",
+    "expected_hu.npz": "not an image format",
+}
+
+
+def written_beside(source, output, done):
+    """Each file is either written, or left out for the right reason."""
+    files = [path for path in source.rglob("*") if path.is_file()]
+    assert set(done.skipped) == {path for path in files if path.name in LEFT_OUT}
+    assert all(LEFT_OUT[path.name] in reason for path, reason in done.skipped.items())
+    return [(path, output / path.relative_to(source)) for path in files if path not in done.skipped]
+
+
+def is_private_value(element):
+    return element.is_private and element.VR != "SQ" and element.tag.element != 0
+
+
+def assert_no_new_objection(source, output):
+    # dciodvfy cannot inflate.
+    if pydicom.misc.is_dicom(output) and "deflated" not in source.name:
+        assert objections("dciodvfy", output) <= objections("dciodvfy", source), source.name
+
+
 @pytest.mark.filterwarnings("ignore::toolkit.ToolkitWarning")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "ct_series/L109_quarter_dose",
-        "ct_series/cptac_pda_lung_bases",
-        "ct_series/ge_head_tilted",
-        "ct_slices",
-        "formats/ct_transfer_syntaxes",
-        "formats/mixed_folder",
-        "formats/derived",
-    ],
-)
-def test_an_identity_model_returns_identical_pixels_in_valid_files(data, tmp_path, identity, name):
-    done = toolkit.denoise(data / name, tmp_path / "out", **identity)
-    written = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
-    assert len(written) == done.slices > 0
-    for path in written:
-        source = data / name / path.relative_to(tmp_path / "out")
-        assert (toolkit.read(path).pixels == toolkit.read(source).pixels).all()
-        # dciodvfy cannot inflate.
-        if "deflated" not in path.name:
-            assert objections("dciodvfy", path) <= objections("dciodvfy", source), path.name
+@pytest.mark.parametrize("name", CT + OTHERS)
+def test_an_identity_model_returns_identical_pixels_in_valid_files(
+    data, tmp_path, identity, unitless, name
+):
+    options = identity | {"unit": "HU"} if name in CT else unitless("Identity")
+    done = toolkit.denoise(data / name, tmp_path / "out", **options)
+    for source, output in written_beside(data / name, tmp_path / "out", done):
+        assert np.array_equal(toolkit.read(output).pixels, toolkit.read(source).pixels)
+        assert_no_new_objection(source, output)
+        if pydicom.misc.is_dicom(output):
+            a, b = (pydicom.dcmread(path, force=True) for path in (source, output))
+            assert [a.get(key) for key in GEOMETRY] == [b.get(key) for key in GEOMETRY]
+            private = [[each for each in d if is_private_value(each)] for d in (a, b)]
+            assert private[0] == private[1]
+            if "TransferSyntaxUID" in a.file_meta:
+                assert np.array_equal(a.pixel_array, b.pixel_array)
 
 
-def test_per_slice_rescale_and_a_missing_preamble_give_the_right_hu(data):
+@pytest.mark.filterwarnings("ignore::toolkit.ToolkitWarning")
+@pytest.mark.parametrize("name", ["ct_slices", "formats/ct_transfer_syntaxes", "formats/single"])
+def test_a_real_model_keeps_padding_and_wraps_nothing(data, tmp_path, name):
+    model = "ct-fast" if name in CT else "general"
+    done = toolkit.denoise(data / name, tmp_path / "out", model=model, runtime="torch")
+    for source, output in written_beside(data / name, tmp_path / "out", done):
+        before, after = toolkit.read(source).pixels, toolkit.read(output).pixels
+        assert np.array_equal(before[before < -1400], after[before < -1400])
+        assert 0 < np.abs(after - before).max() < 400
+        assert_no_new_objection(source, output)
+
+
+def test_enhanced_ct_in_hu_gains_no_objection(data, tmp_path, identity):
+    dataset = pydicom.dcmread(data / "formats/single/eCT_Supplemental.dcm")
+    (shared,) = dataset.SharedFunctionalGroupsSequence
+    shared.PixelValueTransformationSequence[0].RescaleType = "HU"
+    dataset.save_as(tmp_path / "in.dcm")
+    toolkit.denoise(tmp_path / "in.dcm", tmp_path / "out.dcm", **identity)
+    assert_no_new_objection(tmp_path / "in.dcm", tmp_path / "out.dcm")
+
+
+def test_enhanced_mr_keeps_its_pulse_sequence_on_record(data, tmp_path, unitless):
+    source = data / "formats/single/emri_small.dcm"
+    toolkit.denoise(source, tmp_path / "out.dcm", **unitless("Identity"))
+    (record,) = pydicom.dcmread(tmp_path / "out.dcm").OriginalAttributesSequence
+    assert record.ModifiedAttributesSequence[0].EchoPulseSequence == "GRADIENT"
+
+
+def test_every_encoding_of_three_slices_gives_the_right_hu(data):
     folder = data / "formats/derived"
     with np.load(folder / "expected_hu.npz") as arrays:
         expected = arrays["hu"]
     assert (toolkit.read(folder / "no_preamble_0").pixels[0, 0] == expected[0]).all()
-    assert (toolkit.read(folder / "ct_per_slice_rescale").pixels[:, 0] == expected).all()
+    shifted = {"unit": "HU", "rescale": (1, -1024)}
+    for name, units in [
+        ("ct_per_slice_rescale", {}),
+        ("ct_scl_slope.nii.gz", {}),
+        ("stack_hu_plus_1024.tif", shifted),
+        ("png_hu_plus_1024", shifted),
+    ]:
+        assert np.array_equal(toolkit.read(folder / name, **units).pixels[:, 0], expected), name

@@ -8,7 +8,13 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, VerificationError
+from toolkit.errors import (
+    IncompleteError,
+    ToolkitError,
+    ToolkitWarning,
+    UnavailableError,
+    VerificationError,
+)
 
 if TYPE_CHECKING:
     from toolkit.bench.benchmark import benchmark
@@ -16,14 +22,16 @@ if TYPE_CHECKING:
     from toolkit.environment import doctor
     from toolkit.evaluation import evaluate
     from toolkit.exporting import export_model
-    from toolkit.images.image import Image, read
+    from toolkit.images.image import Image, read, write
     from toolkit.models import list_models
     from toolkit.series import denoise
+    from toolkit.simulating import simulate
     from toolkit.train.loop import train_model
     from toolkit.verification import verify
 
 __version__ = "0.1.0"
 DEFAULT_MODEL = "ct-dfds"
+GENERAL_MODEL = "general"
 
 # Both runtimes report usage unless they are stopped before they load. OpenVINO has no switch, but
 # uses a stub when its telemetry package cannot be imported.
@@ -41,13 +49,16 @@ _HOMES = {
     "list_models": "models",
     "load": "denoiser",
     "read": "images.image",
+    "simulate": "simulating",
     "train_model": "train.loop",
     "verify": "verification",
+    "write": "images.image",
 }
 
 __all__ = [
     "Denoiser",
     "Image",
+    "IncompleteError",
     "ToolkitError",
     "ToolkitWarning",
     "UnavailableError",
@@ -60,8 +71,10 @@ __all__ = [
     "list_models",
     "load",
     "read",
+    "simulate",
     "train_model",
     "verify",
+    "write",
 ]
 
 

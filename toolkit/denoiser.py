@@ -2,20 +2,21 @@
 
 import math
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import Any, Self, Unpack, overload
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from toolkit import DEFAULT_MODEL, runtimes
-from toolkit.budget import Request
-from toolkit.errors import ToolkitError
+from toolkit import DEFAULT_MODEL, runtimes, tiles
+from toolkit.budget import Request, limits
+from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.export import admission, specialise
 from toolkit.export.target import Target
 from toolkit.gpu import arrays
@@ -26,7 +27,7 @@ from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch, Runtime, tensorrt
 from toolkit.runtimes.lanes import lane_count, submit_side_by_side
-from toolkit.spec import PADDING_BELOW_HU, Shape, Spec
+from toolkit.spec import PADDING_BELOW_HU, Shape, Size, Spec
 
 # Each holds its own buffers.
 LOADED_SHAPES = 3
@@ -59,7 +60,8 @@ def load(
 class Denoiser:
     """Call it on pixels in the model's unit. Threads may share it; their calls take turns.
 
-    `spec` describes the model, with the precision chosen for the latest size of image.
+    `spec` describes the model, with the precision chosen for the latest size of image. `seam` is
+    the largest difference between two tiles where they met.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Denoiser:
         admission.check_weights(model)
         self._model: Model | None = model
         self._progress = progress
+        self.seam = 0.0
         self._loaded: dict[tuple[Shape, int], tuple[list[Runtime], Spec]] = {}
         self._enqueued_on: Pipeline | None = None
         # Later sizes go to this GPU too, whichever thread asks for them.
@@ -116,8 +119,33 @@ class Denoiser:
         self, images: Iterable[ArrayLike], count: int, height: int, width: int
     ) -> Iterator[Batch]:
         """Denoise about `count` images as they come; yield each as (channels, H, W), in order."""
-        shape = self._batch_shape(height, width)
-        lanes = self._lanes(shape, count)
+        shape, lanes, parts = self._plan(height, width, count)
+        # The caller may fill one buffer again and again, so an image that has to wait is copied.
+        check = partial(self._checked, size=(height, width), copy=shape[0] * lanes > 1)
+        checked = starmap(check, enumerate(images))
+        if parts is None:
+            yield from self._run(checked, shape, lanes, 1)
+            return
+        outputs = self._run(chain.from_iterable(map(parts.cut, checked)), shape, lanes, len(parts))
+        for first in outputs:
+            image, seam = parts.join(first, outputs)
+            self._note_seam(seam)
+            yield image
+
+    def _note_seam(self, seam: float) -> None:
+        noticeable = 2 * limits(self.spec).max
+        if seam > max(noticeable, 2 * self.seam):
+            warnings.warn(
+                f"The image is too large for one pass, and {self.name} looks further than its "
+                f"tiles overlap, as global attention does. Where they meet they differ by up to "
+                f"{self.spec.amount(seam)}.",
+                ToolkitWarning,
+                stacklevel=4,
+            )
+        self.seam = max(self.seam, seam)
+
+    def _run(self, images: Iterable[Batch], shape: Shape, lanes: int, each: int) -> Iterator[Batch]:
+        """So many of `images` make up `each` slice."""
         rounds = self._rounds(images, shape, lanes)
         started = deque(islice(rounds, IN_FLIGHT - 1 if self.device == "cuda" else 0))
         while True:
@@ -130,7 +158,7 @@ class Denoiser:
             for number, output in zip(numbers, chain(*outputs), strict=False):
                 if not np.isfinite(output).all():
                     raise ToolkitError(
-                        f"{self.name} gave NaN or infinite values for slice {number}.\n"
+                        f"{self.name} gave NaN or infinite values for slice {number // each}.\n"
                         "Do not use this model on such images; check its weights and range."
                     )
                 yield output
@@ -147,6 +175,7 @@ class Denoiser:
                 'Load it with device="cuda", or copy the array to the host.'
             )
         shape = self._batch_shape(*self._nchw(source.shape)[2:])
+        self.spec.check_size(*shape[2:], self.name)
         out = arrays.empty_like(pixels) if out is None else out
         target = arrays.view(out)
         arrays.check_pair(source, target)
@@ -174,9 +203,9 @@ class Denoiser:
 
     def prepare(self, height: int, width: int, count: int = 1) -> Spec:
         """Get ready for `count` images of this size, and describe what will run on them."""
-        shape = self._batch_shape(height, width)
+        shape, lanes, _ = self._plan(height, width, count)
         with self._lock:
-            return self._start(shape, self._lanes(shape, count))[1]
+            return self._start(shape, lanes)[1]
 
     def close(self) -> None:
         """Free the runtime's memory, after a last `wait`."""
@@ -209,15 +238,12 @@ class Denoiser:
                 f"{self.name} cannot take the shape {shape}.\n"
                 f"Give {grey}(slices, {channels}, H, W)."
             )
-        self.spec.check_size(shape[2], shape[3], self.name)
         return shape
 
-    def _rounds(self, images: Iterable[ArrayLike], shape: Shape, lanes: int) -> Iterator[_Round]:
+    def _rounds(self, images: Iterable[Batch], shape: Shape, lanes: int) -> Iterator[_Round]:
         """Start one batch on each lane at a time."""
         step, numbered = shape[0], enumerate(images)
-        # The caller may fill one buffer again and again, so an image that has to wait is copied.
-        check = partial(self._checked, shape=shape, copy=step * lanes > 1)
-        while taken := {n: check(n, image) for n, image in islice(numbered, step * lanes)}:
+        while taken := dict(islice(numbered, step * lanes)):
             filled = list(taken.values())
             # A fixed batch is filled up with copies of the last slice.
             filled += filled[-1:] * (-len(filled) % step)
@@ -227,11 +253,11 @@ class Denoiser:
                 collect = submit_side_by_side(self._start(shape, lanes)[0], filled)
             yield list(taken), collect
 
-    def _checked(self, number: int, image: ArrayLike, *, shape: Shape, copy: bool) -> Batch:
+    def _checked(self, number: int, image: ArrayLike, *, size: Size, copy: bool) -> Batch:
         pixels = self._as_nchw(np.asarray(image)[None]).astype(np.float32, order="C", copy=copy)
-        if pixels.shape[1:] != shape[1:]:
+        if pixels.shape[2:] != size:
             raise ToolkitError(
-                f"Slice {number} has the shape {pixels.shape[1:]}, not {shape[1:]}.\n"
+                f"Slice {number} has the shape {pixels.shape[2:]}, not {size}.\n"
                 "Stream each size by itself."
             )
         if not np.isfinite(pixels).all():
@@ -254,11 +280,14 @@ class Denoiser:
                 "the values that it should see as 0 and 1."
             )
 
-    def _lanes(self, shape: Shape, count: int) -> int:
-        self.spec.check_size(shape[2], shape[3], self.name)
+    def _plan(self, height: int, width: int, count: int) -> tuple[Shape, int, tiles.Tiles | None]:
+        """The shape of a batch, the number of lanes, and the tiles if there are any."""
+        parts = tiles.plan(self.spec, height, width, self.name)
+        shape = self._batch_shape(*(parts.size if parts else (height, width)))
         if self.device != "cpu" or self.runtime in ("torch", "numpy"):
-            return 1
-        return lane_count(count // shape[0], math.prod(shape))
+            return shape, 1, parts
+        batches = count * (len(parts) if parts else 1) // shape[0]
+        return shape, lane_count(batches, math.prod(shape)), parts
 
     def _start(self, shape: Shape, lanes: int) -> tuple[list[Runtime], Spec]:
         if self._model is None:

@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import Any
 
 
 class ToolkitError(Exception):
@@ -14,6 +15,14 @@ class VerificationError(ToolkitError):
 
 class UnavailableError(ToolkitError):
     """A device or an optional package is missing on this machine."""
+
+
+class IncompleteError(ToolkitError):
+    """Some series failed. `result` says which, and what was written."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class ToolkitWarning(UserWarning):

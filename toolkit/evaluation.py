@@ -1,42 +1,59 @@
-"""Scores models on paired slices."""
+"""Scores models against clean images, on real pairs or with simulated noise."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import astuple, dataclass
-from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 
-from toolkit.denoiser import load
-from toolkit.errors import ToolkitError
+from toolkit.denoiser import Denoiser, load
+from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.files import PathLike
-from toolkit.images.pairs import Pairs, read_pairs
+from toolkit.images.cases import Case
+from toolkit.images.discovery import find_cases
+from toolkit.images.scan import discreet
 from toolkit.models import Source, share_options
 from toolkit.networks.options import Options, Range
 from toolkit.progress import Progress, silent
+from toolkit.quality.intervals import Interval, mean_interval
 from toolkit.quality.metrics import ABDOMEN_WINDOW, Scores, score
 from toolkit.runtimes import Batch
+from toolkit.simulation.request import Degradation
 from toolkit.spec import is_range
 
-NO_MODEL = "(input)"
+NO_MODEL, EVERYONE = "(input)", "(all)"
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The mean of a patient's per-slice scores."""
+    """The mean of a patient's per-slice scores.
+
+    `gain_db` is its PSNR above the input's, and `lead_db` above the first model's, slice by slice.
+    """
 
     model: str
     patient: str
     slices: int
+    unit: str | None
+    window: Range
     scores: Scores
+    gain_db: Interval
+    lead_db: Interval
+    lpips: float | None
 
 
 def evaluate(
     models: "Source | Sequence[Source]",
-    data: PathLike,
+    data: PathLike | Sequence[PathLike],
     *,
-    window: Range = ABDOMEN_WINDOW,
+    window: Range | None = None,
+    dose: float | None = None,
+    sigma: float | None = None,
+    noise: str | None = None,
+    lpips: bool = False,
     runtime: str | None = None,
     device: str | None = None,
     precision: str | None = None,
@@ -44,38 +61,117 @@ def evaluate(
     progress: Progress = silent,
     **options: Unpack[Options],
 ) -> list[Evaluation]:
-    """Score the low-dose input, then each model, against the full dose inside `window`."""
-    if not is_range(*window):
+    """Score the noisy input, then each model, against the clean images inside `window`.
+
+    That is -300 to 300 HU, or 0 to 1 for models without a unit. With `dose` or `sigma` the input is
+    simulated from the clean images.
+    """
+    if window is not None and not is_range(*window):
         raise ToolkitError(f"The window {window} is empty.\nGive --window LO HI with LO < HI.")
+    wish = None if (dose, sigma, noise) == (None,) * 3 else Degradation(dose, None, noise, sigma)
     sources = share_options(models, options)
-    patients = read_pairs(Path(data))
-    denoisers = [
-        load(
-            source,
-            runtime=runtime,
-            device=device,
-            precision=precision,
-            max_error=max_error,
-            progress=progress,
-            **own,
-        )
-        for source, own in sources
+    with ExitStack() as stack:
+        stack.enter_context(discreet())
+        denoisers = []
+        for source, own in sources:
+            denoiser = load(
+                source,
+                runtime=runtime,
+                device=device,
+                precision=precision,
+                max_error=max_error,
+                progress=progress,
+                **own,
+            )
+            denoisers.append(stack.enter_context(denoiser))
+        unit = _shared_unit(denoisers, wish)
+        scorer = _Scorer(denoisers, unit, window or (ABDOMEN_WINDOW if unit else (0, 1)), lpips)
+        cases = _scorable(find_cases(data, unit), wish)
+        tables = [np.array([*scorer.each_slice(case, wish, progress)]) for case in cases]
+    names = [NO_MODEL] + [
+        str(source) if isinstance(source, str | os.PathLike) else denoiser.name
+        for (source, _), denoiser in zip(sources, denoisers, strict=True)
     ]
-    for denoiser in denoisers:
-        denoiser.spec.check_hu(denoiser.name)
-    rows = []
-    for (source, _), denoiser in zip(sources, denoisers, strict=True):
-        name = str(source) if isinstance(source, str | os.PathLike) else denoiser.name
-        with denoiser:
-            for patient in patients:
-                outputs: list[Batch] = []
-                for image in patient.low:
-                    progress(f"{denoiser.name} on {patient.name}", len(outputs), len(patient.low))
-                    outputs.append(denoiser(image))
-                rows.append(_row(name, patient, outputs, window))
-    return [_row(NO_MODEL, patient, list(patient.low), window) for patient in patients] + rows
+    return [
+        Evaluation(name, case.name, case.count, unit, scorer.window, *_means(table, column))
+        for column, name in enumerate(names)
+        for case, table in zip(cases, tables, strict=True)
+    ]
 
 
-def _row(model: str, patient: Pairs, images: list[Batch], window: Range) -> Evaluation:
-    each = [astuple(score(a, b, window)) for a, b in zip(images, patient.full, strict=True)]
-    return Evaluation(model, patient.name, len(each), Scores(*np.mean(each, 0).tolist()))
+def over_patients(rows: list[Evaluation]) -> list[Evaluation]:
+    """One row for each model of `evaluate`, in which each patient counts once."""
+    count = sum(row.model == NO_MODEL for row in rows)
+    figures = [(*astuple(row.scores), *([] if row.lpips is None else [row.lpips])) for row in rows]
+    table = np.array(figures).reshape(len(rows) // count, count, -1).swapaxes(0, 1)
+    slices = sum(row.slices for row in rows[:count])
+    return [
+        Evaluation(row.model, EVERYONE, slices, row.unit, row.window, *_means(table, column))
+        for column, row in enumerate(rows[::count])
+    ]
+
+
+class _Scorer:
+    def __init__(
+        self, denoisers: list[Denoiser], unit: str | None, window: Range, lpips: bool
+    ) -> None:
+        self.denoisers, self.unit, self.window = denoisers, unit, window
+        self.perceptual = []
+        if lpips:
+            from toolkit.quality.perceptual import Lpips
+
+            self.perceptual.append(Lpips())
+
+    def each_slice(
+        self, case: Case, wish: Degradation | None, progress: Progress
+    ) -> Iterator[list[tuple[float, ...]]]:
+        notes: set[str] = set()
+        for index in range(case.count):
+            progress(f"Scoring {case.name}", index, case.count)
+            sample = case.read(index)
+            low = wish.apply(sample.full, self.unit, sample.pixel_mm, notes) if wish else sample.low
+            outputs = [low, *(_grey(denoiser, low) for denoiser in self.denoisers)]
+            yield [self._figures(output, sample.full) for output in outputs]
+        for note in notes:
+            warnings.warn(note, ToolkitWarning, stacklevel=3)
+
+    def _figures(self, image: Batch, truth: Batch) -> tuple[float, ...]:
+        others = (distance(image, truth, self.window) for distance in self.perceptual)
+        return *astuple(score(image, truth, self.window)), *others
+
+
+def _grey(denoiser: Denoiser, image: Batch) -> Batch:
+    """A model of several channels sees the image in each, as in training."""
+    output = denoiser(np.broadcast_to(image, (1, denoiser.spec.channels, *image.shape)))
+    return np.asarray(output[0].mean(0))
+
+
+def _shared_unit(denoisers: list[Denoiser], wish: Degradation | None) -> str | None:
+    if not denoisers:
+        raise ToolkitError("There is no model to score.\nName one.")
+    if len({denoiser.spec.unit for denoiser in denoisers}) > 1:
+        for denoiser in denoisers:
+            denoiser.spec.check_hu(denoiser.name)
+    unit = denoisers[0].spec.unit
+    if wish and (wish.sigma if unit else wish.dose) is not None:
+        step = "Give --dose, not --sigma." if unit else "Give --sigma, not --dose."
+        raise ToolkitError(f"{denoisers[0].name} takes {unit or 'values from 0 to 1'}.\n{step}")
+    return unit
+
+
+def _scorable(cases: list[Case], wish: Degradation | None) -> list[Case]:
+    for case in cases:
+        if wish is None and not case.paired:
+            raise ToolkitError(
+                f"{case.name} has no noisy partner.\nGive pairs, or simulate its noise: "
+                "--dose 0.25 for CT, or --sigma 25 for other images."
+            )
+    return cases
+
+
+def _means(table: np.ndarray, column: int) -> tuple[Scores, Interval, Interval, float | None]:
+    """`table` is (slices or patients, the input and each model, figures)."""
+    means, psnr = table[:, column].mean(0).tolist(), table[:, :, 0]
+    with np.errstate(invalid="ignore"):  # A perfect result scores infinity.
+        gain, lead = (mean_interval(psnr[:, column] - psnr[:, other]) for other in (0, 1))
+    return Scores(*means[:3]), gain, lead, next(iter(means[3:]), None)

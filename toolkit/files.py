@@ -1,20 +1,29 @@
 """Outputs that appear whole or not at all, and never replace what is already there."""
 
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from toolkit.errors import ToolkitError
 
 PathLike = str | os.PathLike[str]
 STAGING_PREFIX = ".toolkit-partial-"
+LOCK = ".toolkit-lock"
 
 
 def refuse_existing(path: Path) -> None:
     if os.path.lexists(path):
         raise ToolkitError(f"{path} already exists.\nChoose another output, or remove it first.")
+
+
+def refuse_inside(path: Path, source: Path) -> None:
+    if source.is_dir() and path.resolve().is_relative_to(source.resolve()):
+        raise ToolkitError(f"{path} lies inside the input.\nChoose a place outside {source}.")
 
 
 @contextmanager
@@ -39,3 +48,48 @@ def staged(path: Path) -> Iterator[Path]:
             # that has content fails by itself.
             path.touch(exist_ok=False)
         draft.replace(path)
+
+
+@contextmanager
+def owned_folder(folder: Path, *marks: str) -> Iterator[None]:
+    """Work as the only writer in a new folder, or in one of ours, which holds one of `marks`.
+
+    If it holds none in the end, it is removed.
+    """
+
+    def marked(*others: str) -> bool:
+        return any((folder / name).exists() for name in (*marks, *others))
+
+    if not marked(LOCK):
+        refuse_existing(folder)
+    new_parents = [parent for parent in folder.parents if not os.path.lexists(parent)]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / LOCK, timeout=0).acquire()
+    except Timeout as error:
+        raise ToolkitError(
+            f"Another run is writing there, and holds {folder / LOCK}.\n"
+            "Wait for it, or choose another output."
+        ) from error
+    with held:
+        try:
+            yield
+        finally:
+            (folder / LOCK).unlink(missing_ok=True)
+            if not marked():
+                shutil.rmtree(folder, ignore_errors=True)
+                with suppress(OSError):
+                    for parent in new_parents:
+                        parent.rmdir()
+
+
+def mirror(root: Path, target: Path) -> Callable[[Path], Path]:
+    """Give each file the place under `target` that it has under `root`, in a folder that exists."""
+
+    def place(file: Path) -> Path:
+        path = target.joinpath(*file.parts[len(root.parts) :])
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    return place

@@ -106,6 +106,23 @@ def resolve(
     return Model(name, "engine", artifacts.engine_spec(content, path, rebuild_step), None, content)
 
 
+def anchored(model: "Source | None", options: Options) -> tuple["Source | None", Options]:
+    """The same, for a process in another working directory."""
+    if isinstance(model, str | os.PathLike) and str(model) not in SHIPPED | NETWORKS | BASELINES:
+        model = str(Path(model).absolute())
+    if (weights := options.get("weights")) is not None:
+        options = options | {"weights": Path(weights).absolute()}
+    return model, options
+
+
+def own_code(model: "Source | None") -> str:
+    """What tells two versions of a user's network apart, as far as that can be seen."""
+    if not isinstance(model, str | os.PathLike):
+        return repr(model)
+    file = str(model).rpartition(":")[0]
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file.endswith(".py") else ""
+
+
 def share_options(
     models: "Source | Sequence[Source]", options: Options
 ) -> list[tuple[Source, Options]]:

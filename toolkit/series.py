@@ -1,30 +1,32 @@
-"""Denoises DICOM files into derived series, with a few slices in memory at a time."""
+"""Denoises the images under a path, with a few slices in memory at a time."""
 
-import os
-import warnings
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
+import threading
+import uuid
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import TypeVar, Unpack
+from typing import Unpack
 
-from toolkit import DEFAULT_MODEL
-from toolkit.budget import limits
-from toolkit.denoiser import Denoiser, load
-from toolkit.errors import ToolkitError, ToolkitWarning, first_line
-from toolkit.files import PathLike, staged
-from toolkit.images import dicom
-from toolkit.images.derived import DerivedSeries, is_ours
+import numpy as np
+
+from toolkit import DEFAULT_MODEL, GENERAL_MODEL, __version__
+from toolkit.budget import Request, limits
+from toolkit.denoiser import Denoiser
+from toolkit.errors import ToolkitError, UnavailableError
+from toolkit.files import PathLike, refuse_inside, staged
+from toolkit.images import scaling
 from toolkit.images.preview import save_preview
-from toolkit.models import Source
+from toolkit.images.scan import Units, discreet, scan
+from toolkit.images.stack import PADDING, Derivation, Pixels, Skip, Stack
+from toolkit.jobs.run import Mismatch, Result, run
+from toolkit.jobs.task import Outcome, Step
+from toolkit.models import Model, Source, anchored, own_code, resolve
 from toolkit.networks import BASELINES
 from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
-from toolkit.runtimes import Batch
 from toolkit.spec import PADDING_BELOW_HU, Size, Spec
 
 UNDECLARED_PADDING = (
@@ -32,148 +34,175 @@ UNDECLARED_PADDING = (
     f"{PADDING_BELOW_HU} HU were treated as padding and kept as they are."
 )
 DENOISED_BEFORE = "The input was already denoised by toolkit; a second pass removes more detail."
-# Enough for the next round of the widest CPU.
-SLICES_AHEAD = 16
-
-T = TypeVar("T")
-R = TypeVar("R")
-_Read = tuple[dicom.Header, dicom.Slice, Batch]
-
-
-@dataclass(frozen=True)
-class Denoised:
-    """What `denoise` wrote, and the input files that it left out, with the reasons.
-
-    `specs` describes what ran on each size of slice.
-    """
-
-    output: Path
-    series: int
-    slices: int
-    skipped: dict[Path, str]
-    runtime: str
-    device: str
-    specs: dict[Size, Spec]
+# Air, or the padding below it, and tissue above water.
+LIKE_HU = (-3100, -900), (100, 32767)
+LOADED_JOBS = 2
 
 
 def denoise(
     source: PathLike,
     output: PathLike,
     *,
-    model: Source = DEFAULT_MODEL,
+    model: "Source | None" = None,
+    unit: str | None = None,
+    rescale: tuple[float, float] | None = None,
     runtime: str | None = None,
     device: str | None = None,
     precision: str | None = None,
     max_error: float | None = None,
+    scheduler: str | None = None,
     preview: PathLike | None = None,
     progress: Progress = silent,
     **options: Unpack[Options],
-) -> Denoised:
-    """Denoise a DICOM CT file into a new file, or a folder into a new folder laid out alike.
+) -> Result:
+    """Denoise a file into a new file, or a folder into a folder laid out alike.
 
-    A file goes into a new folder if `output` ends in a slash.
-    `preview` names a PNG to write, of the middle slice of the first series.
+    Without `model`, CT gets ct-dfds and other images get general. `unit` and `rescale` are as for
+    `read`. A file goes into a new folder if `output` ends in a slash. `preview` names a PNG to
+    write, of the middle slice of the first series. If any series fails the others are still done,
+    and IncompleteError is raised; the same call then does only what is missing.
     """
-    into_folder = os.fspath(output).endswith(("/", os.sep))
-    source, output = Path(source), Path(output)
-    root = source.parent if into_folder and source.is_file() else source
-    for target in filter(None, (output, preview)):
-        if source.is_dir() and Path(target).resolve().is_relative_to(source.resolve()):
-            raise ToolkitError(f"{target} lies inside the input.\nChoose a place outside {source}.")
-    if preview is not None and Path(preview).resolve().is_relative_to(output.resolve()):
-        raise ToolkitError(f"{preview} lies inside the output.\nPut the picture beside it.")
-    if preview is not None and Path(preview).suffix.lower() != ".png":
-        raise ToolkitError(f"The preview is a PNG picture.\nEnd the name {preview} in .png.")
+    units, request = Units(unit, rescale), Request(precision, max_error)
+    if scheduler is not None:
+        model, options = anchored(model, options)
+    treatment = _Denoising(model, options, runtime, device, request)
     with ExitStack() as stack:
-        picture = None if preview is None else stack.enter_context(staged(Path(preview)))
-        draft = stack.enter_context(staged(output))
-        found = dicom.scan(source)
-        denoiser = stack.enter_context(
-            load(
-                model,
-                runtime=runtime,
-                device=device,
-                precision=precision,
-                max_error=max_error,
-                progress=progress,
-                **options,
-            )
+        if preview is not None:
+            _check_preview(Path(preview), Path(source), Path(output))
+            picture = stack.enter_context(staged(Path(preview)))
+        result, present = run(source, output, treatment, units, progress, scheduler)
+        if preview is not None:
+            _save_preview(*present[0], units, picture)
+    return result
+
+
+@dataclass
+class _Loaded:
+    models: dict[object, Model] = field(default_factory=dict)
+    denoisers: dict[object, Denoiser] = field(default_factory=dict)
+
+
+_loaded: OrderedDict[str, _Loaded] = OrderedDict()
+_loading = threading.RLock()
+
+
+@dataclass
+class _Denoising:
+    """What it loads stays in the process, where a worker finds it again for the next series."""
+
+    model: "Source | None"
+    options: Options
+    runtime: str | None
+    device: str | None
+    request: Request
+    job: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def identity(self, stack: Stack) -> str:
+        model = self._resolve(stack)
+        _check_suits(model, stack)
+        return f"{__version__} {model.spec.to_json()} {self.request} {own_code(self.model)}"
+
+    def start(self, stack: Stack, outcome: Outcome, progress: Progress) -> Step:
+        zero, one = 0.0, 1.0
+        if stack.unit is None:
+            found = scaling.survey(stack)
+            zero, one = found.zero, found.one
+            if self.model is None and not stack.modality:
+                _check_guess(stack, found)
+        denoiser = self._load(stack, progress)
+        parts = stack.channels // denoiser.spec.channels
+        outcome.model, outcome.runtime = denoiser.name, denoiser.runtime
+        outcome.device = denoiser.device
+        outcome.specs = {size: denoiser.prepare(*size, count * parts) for size, count in stack.runs}
+        if stack.denoised_before:
+            outcome.notes.add(DENOISED_BEFORE)
+
+        def planes(images: Iterable[Pixels]) -> Iterator[Pixels]:
+            for image in images:
+                if stack.modality == "CT" and PADDING != image[0, 0, 0] < PADDING_BELOW_HU:
+                    outcome.notes.add(UNDECLARED_PADDING)
+                yield from np.split(image, parts) if parts > 1 else [image]
+
+        def each_image(images: Iterable[Pixels], count: int, size: Size) -> Iterator[Pixels]:
+            outputs = denoiser.stream(planes(images), count * parts, *size)
+            for first in outputs:
+                yield np.concatenate([first, *islice(outputs, parts - 1)]) if parts > 1 else first
+
+        return Step(_derivation(denoiser.spec, outcome.specs.values()), each_image, zero, one)
+
+    def close(self) -> None:
+        for denoiser in _loaded.pop(self.job, _Loaded()).denoisers.values():
+            denoiser.close()
+
+    def _mine(self) -> _Loaded:
+        if self.job not in _loaded and len(_loaded) >= LOADED_JOBS:
+            _loaded.popitem(last=False)
+        return _loaded.setdefault(self.job, _Loaded())
+
+    def _resolve(self, stack: Stack) -> Model:
+        source = self.model
+        if source is None:
+            source = DEFAULT_MODEL if stack.unit else GENERAL_MODEL
+        with _loading:
+            models, key = self._mine().models, source if self.model is None else None
+            if key not in models:
+                models[key] = resolve(source, self.options)
+            return models[key]
+
+    def _load(self, stack: Stack, progress: Progress) -> Denoiser:
+        with _loading:
+            model, denoisers = self._resolve(stack), self._mine().denoisers
+            if model.name not in denoisers:
+                try:
+                    denoisers[model.name] = Denoiser(
+                        model, self.runtime, self.device, progress, self.request
+                    )
+                except ToolkitError as error:
+                    # It would meet every series.
+                    raise UnavailableError(str(error)) from error
+            return denoisers[model.name]
+
+
+def _check_suits(model: Model, stack: Stack) -> None:
+    spec, name = model.spec, model.name
+    if spec.unit and not stack.unit and stack.modality:
+        reason = f"{name} is a CT model, and this is {stack.modality}"
+        raise Mismatch(reason, f"Use --model {GENERAL_MODEL}, or drop --model.")
+    if spec.unit and not stack.unit:
+        raise Mismatch(
+            f"{name} takes HU, and this format states no unit",
+            "If it holds CT, add --unit HU, with --rescale 1 -1024 if its values are HU + 1024. "
+            f"Otherwise use --model {GENERAL_MODEL}.",
         )
-        denoiser.spec.check_hu(denoiser.name)
-        sizes = Counter(header.size for series in found.series for header in series)
-        for size in sizes:
-            denoiser.spec.check_size(*size, denoiser.name)
-        pictured = found.series[0][len(found.series[0]) // 2]
-        job = _Job(denoiser, root, draft, picture, pictured)
-        done = 0
-        for series in found.series:
-            for _ in stack.enter_context(closing(job.process(series))):
-                done += 1
-                progress("Denoising", done, sizes.total())
-    for note in sorted(job.notes):
-        warnings.warn(note, ToolkitWarning, stacklevel=2)
-    return Denoised(
-        output, len(found.series), done, found.skipped, denoiser.runtime, denoiser.device, job.specs
-    )
+    if stack.unit and not spec.unit:
+        raise Mismatch(
+            f"{name} takes values from 0 to 1, but these images are in HU",
+            f"Use --model {DEFAULT_MODEL}. For your own weights, give --range LO HI: the HU that "
+            "they were trained to see as 0 and 1.",
+        )
+    if spec.channels not in (1, stack.channels):
+        reason = f"{name} takes {spec.channels} channels, and this has {stack.channels}"
+        raise Mismatch(reason, f"Use a model of one channel, such as {GENERAL_MODEL}.")
 
 
-class _Job:
-    """Writes each slice under `draft` at the place that it has under `root`."""
+def _check_guess(stack: Stack, found: scaling.Survey) -> None:
+    """Nobody has said what this file holds."""
+    if found.is_mask:
+        raise Skip("so few values that it is a mask or labels; name a --model if it is not")
+    ends = found.lowest, found.highest
+    if all(low <= end <= high for end, (low, high) in zip(ends, LIKE_HU, strict=True)):
+        raise ToolkitError(
+            f"{stack.files[0]} states no unit, and its values from {ends[0]:g} to {ends[1]:g} "
+            f"could be HU.\nAdd --unit HU if it is CT, or else --model {GENERAL_MODEL}."
+        )
 
-    def __init__(
-        self,
-        denoiser: Denoiser,
-        root: Path,
-        draft: Path,
-        picture: Path | None,
-        pictured: dicom.Header,
-    ) -> None:
-        self.denoiser, self.root, self.draft = denoiser, root, draft
-        self.picture, self.pictured = picture, pictured
-        self.notes: set[str] = set()
-        self.specs: dict[Size, Spec] = {}
 
-    def process(self, series: list[dicom.Header]) -> Generator[None]:
-        """Yield once for each slice. One thread reads ahead and another writes behind."""
-        runs = [(size, list(headers)) for size, headers in groupby(series, lambda h: h.size)]
-        specs = {(h, w): self.denoiser.prepare(h, w, len(headers)) for (h, w), headers in runs}
-        self.specs |= specs
-        used = " or ".join(sorted(set(map(_arithmetic, specs.values()))))
-        spec = self.denoiser.spec
-        how = f"in {used}, weights SHA-256 {spec.weights_sha256}"
-        if spec.network in BASELINES:
-            how = f"with sigma {spec.arguments.get('sigma') or 'estimated for each slice'}"
-        derived = DerivedSeries(f"Denoised by {spec.network} {how}")
-        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-            for size, headers in runs:
-                waiting: deque[_Read] = deque()
-                inputs = _note(waiting, _ahead(reader, self._read, headers))
-                outputs = self.denoiser.stream(inputs, len(headers), *size)
-                results = ((waiting.popleft(), output[0]) for output in outputs)
-                yield from _ahead(writer, partial(self._write, derived), results)
-
-    def _read(self, header: dicom.Header) -> _Read:
-        image = dicom.read_slice(header.path)
-        if is_ours(image.dataset):
-            self.notes.add(DENOISED_BEFORE)
-        hu = image.model_input()
-        if image.padding is None and hu[0, 0] < PADDING_BELOW_HU:
-            self.notes.add(UNDECLARED_PADDING)
-        return header, image, hu
-
-    def _write(self, derived: DerivedSeries, result: tuple[_Read, Batch]) -> None:
-        (header, image, before), after = result
-        target = self.draft / header.path.relative_to(self.root)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            derived.write(image, after - before, target)
-        except Exception as error:  # pydicom meets a bad attribute only when it needs it.
-            raise ToolkitError(
-                f"Cannot write the denoised {header.path}: {first_line(error)}.\n"
-                "Check the free space, and the source's header with a DICOM validator."
-            ) from error
-        if self.picture is not None and header is self.pictured:
-            save_preview(image.hu(), dicom.read_slice(target).hu(), self.picture)
+def _derivation(spec: Spec, used: Iterable[Spec]) -> Derivation:
+    arithmetic = " or ".join(sorted(set(map(_arithmetic, used))))
+    how = f"in {arithmetic}, weights SHA-256 {spec.weights_sha256}"
+    if spec.network in BASELINES:
+        how = f"with sigma {spec.arguments.get('sigma') or 'estimated for each slice'}"
+    return Derivation("Denoised", f"Denoised by {spec.network} {how}")
 
 
 def _arithmetic(spec: Spec) -> str:
@@ -182,19 +211,19 @@ def _arithmetic(spec: Spec) -> str:
     return f"{spec.precision} (verified to {spec.amount(limits(spec).rms)} RMS)"
 
 
-def _note(waiting: deque[_Read], reads: Iterable[_Read]) -> Iterator[Batch]:
-    """Yield each slice's pixels, and keep the slice until they come back."""
-    for read in reads:
-        waiting.append(read)
-        yield read[2]
+def _check_preview(preview: Path, source: Path, output: Path) -> None:
+    refuse_inside(preview, source)
+    if preview.resolve().is_relative_to(output.resolve()):
+        raise ToolkitError(f"{preview} lies inside the output.\nPut the picture beside it.")
+    if preview.suffix.lower() != ".png":
+        raise ToolkitError(f"The preview is a PNG picture.\nEnd the name {preview} in .png.")
 
 
-def _ahead(pool: Executor, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `pool.map`, but with a bounded number of items in memory."""
-    started: deque[Future[R]] = deque()
-    for item in items:
-        started.append(pool.submit(work, item))
-        while started and (len(started) > SLICES_AHEAD or started[0].done()):
-            yield started.popleft().result()
-    while started:
-        yield started.popleft().result()
+def _save_preview(stack: Stack, written: Path, units: Units, picture: Path) -> None:
+    middle, sources = stack.count // 2, stack.sources()
+    with discreet():
+        (result,) = scan(written, units).whole(written)
+        frames = stack.frame(middle), result.frame(middle - sources.index(sources[middle]))
+        scale = scaling.scale_of(stack)
+    before, after = (frame.model_input(*scale)[0] for frame in frames)
+    save_preview(before, after, stack.unit, picture)

@@ -17,6 +17,8 @@ OUTPUT = "denoised"
 AXES = {0: "batch", 2: "height", 3: "width"}
 """What a dynamic graph calls them."""
 MAX_SIDE = 2048
+"""Of what a graph takes at once."""
+MAX_IMAGE_SIDE = 16384
 USUAL_SIDE = 512
 PADDING_BELOW_HU = -1400
 """Scanners fill what they did not reconstruct with such values as -1500, -2000 and -3024."""

@@ -8,37 +8,42 @@ from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say
 from toolkit.cli.evidence import show_layout, show_reduction
 from toolkit.cli.network import with_network_options
+from toolkit.cli.summary import counted, summarised
 
 
 @with_network_options
 def command(
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A DICOM CT file or folder.")],
-    output: Annotated[
-        str,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="PATH",
-            help="A new file or folder, like INPUT.",
-        ),
-    ],
-    model: Annotated[str, typer.Option(help=options.MODEL_HELP)] = toolkit.DEFAULT_MODEL,
+    source: options.Input,
+    output: options.Output,
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"{options.MODEL_HELP} By default ct-dfds for CT, and else general."),
+    ] = None,
+    unit: options.Unit = None,
+    rescale: options.Rescale = None,
     runtime: options.Runtime = None,
     device: options.Device = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Share the series among a Dask cluster's workers."),
+    ] = None,
     preview: Annotated[
         Path | None, typer.Option(help="Also write a before/after PNG of the middle slice.")
     ] = None,
     **network: Any,
 ) -> None:
-    """Denoise DICOM CT into a new, derived series."""
+    """Denoise every image series into a new one of the same format."""
     options.check_request(precision, max_error)
-    with progress_bar() as progress:
+    with summarised(), progress_bar() as progress:
         done = toolkit.denoise(
             source,
             output,
             model=model,
+            unit=unit,
+            rescale=rescale,
+            scheduler=scheduler,
             runtime=runtime,
             device=device,
             precision=precision,
@@ -47,13 +52,16 @@ def command(
             progress=progress,
             **network,
         )
-    for path, reason in done.skipped.items():
-        say(f"Skipped {path}: {reason}.")
-    show_layout(next(iter(done.specs.values())))
+    counts = counted(done)
+    for spec in list(done.specs.values())[:1]:
+        show_layout(spec)
     for spec in done.specs.values():
         show_reduction(spec, layers=False)
-    used = ", ".join(sorted({spec.precision for spec in done.specs.values()}))
-    slices = f"{done.slices} slice{'s' if done.slices > 1 else ''} in {done.series} series"
-    say(f"Wrote {done.output}: {slices}, by {model} on {done.runtime} ({done.device}, {used}).")
+    if model is None and counts:
+        say(f"Chose {', '.join(f'{name} for {kind}' for kind, name in done.models.items())}.")
+    if counts:
+        used = ", ".join(sorted({spec.precision for spec in done.specs.values()}))
+        names = model or " and ".join(dict.fromkeys(done.models.values()))
+        say(f"Wrote {done.output}: {counts}, by {names} on {done.runtime} ({done.device}, {used}).")
     if preview is not None:
         say(f"Wrote {preview}.")

@@ -11,23 +11,34 @@ from toolkit.cli.network import with_network_options
 @with_network_options
 def command(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=options.MODEL_HELP)],
-    data: options.PairData,
+    data: options.Data,
     window: Annotated[
-        tuple[float, float], typer.Option(metavar="LO HI", help="Clip to these HU before scoring.")
-    ] = (-300, 300),
+        tuple[float, float] | None,
+        typer.Option(metavar="LO HI", help="Clip to this first: by default -300 300 HU, or 0 1."),
+    ] = None,
+    dose: options.Dose = None,
+    sigma: options.Sigma = None,
+    noise: options.Noise = None,
+    lpips: Annotated[
+        bool, typer.Option("--lpips", help="Add LPIPS, which downloads AlexNet on first use.")
+    ] = False,
     runtime: options.Runtime = None,
     device: options.Device = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
     **network: Any,
 ) -> None:
-    """Score models against full-dose slices: PSNR, SSIM and RMSE."""
+    """Compare models on pairs, or on clean images with simulated noise."""
     options.check_request(precision, max_error)
     with progress_bar() as progress:
         results = toolkit.evaluate(
             models,
             data,
             window=window,
+            dose=dose,
+            sigma=sigma,
+            noise=noise,
+            lpips=lpips,
             runtime=runtime,
             device=device,
             precision=precision,
@@ -35,10 +46,30 @@ def command(
             progress=progress,
             **network,
         )
+    from toolkit.evaluation import NO_MODEL, over_patients
+
+    listed = sorted(results, key=lambda row: row.patient)
+    if len(results) > len(models) + 1:
+        listed += over_patients(results)
+    in_hu = results[0].unit
     rows = []
-    for row in sorted(results, key=lambda row: row.patient):
-        figures = f"{row.scores.psnr_db:.2f}", f"{row.scores.ssim:.4f}", f"{row.scores.rmse_hu:.2f}"
-        rows.append((row.patient, row.model, str(row.slices), *figures))
-    table(("Patient", "Model"), ("Slices", "PSNR dB", "SSIM", "RMSE HU"), rows)
-    low, high = window
-    say(f"Means over slices, clipped to [{low:g}, {high:g}] HU; the data range is {high - low:g}.")
+    for row in listed:
+        scores, is_input = row.scores, row.model == NO_MODEL
+        cells = [row.patient, row.model, str(row.slices), f"{scores.psnr_db:.2f}"]
+        cells += [f"{scores.ssim:.4f}", f"{scores.rmse_hu:.{2 if in_hu else 4}f}"]
+        cells += [f"{row.lpips:.4f}"] if lpips else []
+        cells += ["" if is_input else str(row.gain_db)]
+        cells += ["" if is_input or row.model == models[0] else str(row.lead_db)] * (
+            len(models) > 1
+        )
+        rows.append(cells)
+    unit = " HU" * bool(in_hu)
+    headings = ["Slices", "PSNR dB", "SSIM", f"RMSE{unit}", *["LPIPS"] * lpips, "Gain dB"]
+    table(("Patient", "Model"), headings + ["Lead dB"] * (len(models) > 1), rows)
+    low, high = results[0].window
+    say(
+        f"Means over slices, clipped to [{low:g}, {high:g}]{unit}; "
+        f"the data range is {high - low:g}."
+    )
+    lead = ", and lead over the first model" * (len(models) > 1)
+    say(f"Gain is over the input{lead}, with 95% intervals over slices, or for all over patients.")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import toolkit
-from toolkit.cli import bench, denoise, doctor, evaluate, export, models, train, verify
+from toolkit.cli import bench, denoise, doctor, evaluate, export, models, simulate, train, verify
 from toolkit.cli.display import complain, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -18,6 +18,7 @@ app.command("verify")(verify.command)
 app.command("denoise")(denoise.command)
 app.command("bench")(bench.command)
 app.command("train")(train.command)
+app.command("simulate")(simulate.command)
 app.command("eval")(evaluate.command)
 app.command("doctor")(doctor.command)
 

@@ -30,7 +30,48 @@ Precision = Annotated[
     typer.Option(help=f"By default fp32, or an exported file's own. {PRECISION_HELP}"),
 ]
 MaxError = Annotated[float | None, typer.Option(metavar="HU", help=MAX_ERROR_HELP)]
-PairData = Annotated[Path, typer.Option(help="An .npz file of pairs, or a folder of them.")]
+Data = Annotated[
+    list[Path],
+    typer.Option(
+        metavar="PATH",
+        help="A file or folder of pairs or of clean images. Give it twice to pair two folders: "
+        "first the noisy one, then the clean one.",
+    ),
+]
+Input = Annotated[
+    Path,
+    typer.Argument(
+        metavar="INPUT", help="A DICOM, NIfTI, TIFF, PNG, JPEG or .npy file, or a folder tree."
+    ),
+]
+Output = Annotated[
+    str,
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="PATH",
+        help="A new file or folder, like INPUT, or an unfinished folder to complete.",
+    ),
+]
+Unit = Annotated[
+    str | None, typer.Option(metavar="HU", help="Say that files without a unit hold CT.")
+]
+Rescale = Annotated[
+    tuple[float, float] | None,
+    typer.Option(
+        metavar="SLOPE INTERCEPT", help="What turns their values into HU, such as 1 -1024."
+    ),
+]
+Dose = Annotated[
+    float | None, typer.Option(help="For CT: the share of the scan's dose, such as 0.25.")
+]
+Sigma = Annotated[
+    float | None, typer.Option(help="For other images: the noise, where white is 255, such as 25.")
+]
+Noise = Annotated[
+    Literal["gaussian", "speckle", "poisson", "rician"] | None,
+    typer.Option(help="The kind that --sigma adds; by default gaussian."),
+]
 
 
 def check_request(precision: str | list[str] | None, max_error: float | list[float] | None) -> None:

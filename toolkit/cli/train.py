@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,10 +10,16 @@ from toolkit.cli.display import progress_bar, say
 
 def command(
     recipe: Annotated[Path, typer.Argument(help="A TOML recipe, such as train/ct-dfds.toml.")],
-    data: options.PairData,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder for the run.")],
+    data: options.Data,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", help="A new folder for the run, or an unfinished one to resume."
+        ),
+    ],
+    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where to train.")] = "cpu",
 ) -> None:
-    """Train a network on paired low-dose and full-dose slices, on the CPU."""
+    """Train a network on pairs, or on clean images with simulated noise."""
     with progress_bar() as progress:
-        checkpoint = toolkit.train_model(recipe, data, output, progress=progress)
+        checkpoint = toolkit.train_model(recipe, data, output, device=device, progress=progress)
     say(f"Wrote {checkpoint}. Give that file as MODEL to any command.")

@@ -1,22 +1,39 @@
-"""Writing denoised slices as a derived CT series (DICOM PS3.3, C.7.6.1 and C.12.4)."""
+"""What makes an image part of a derived series (DICOM PS3.3, C.7.6.1, C.7.6.16.2.6 and C.12.4)."""
 
 import re
 from datetime import datetime
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from pydicom import Dataset, FileMetaDataset, uid
+from pydicom import Dataset, uid
 
 from toolkit import __version__
-from toolkit.images.dicom import Slice
+from toolkit.images import elements
+from toolkit.images.dicom_header import Header, frame_groups
+from toolkit.images.stack import PRODUCT, Derivation
 
-PRODUCT = "denoise-toolkit"
 SERIES_NUMBER_OFFSET = 1000
 LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless)
+THIRD_IMAGE_TYPE = {"CT": ["AXIAL"], "MR": ["OTHER"]}
+FRAME_TYPES = ("CTImageFrameTypeSequence", "MRImageFrameTypeSequence")
+# dciodvfy allows these only in an enhanced MR image that is ORIGINAL.
+ORIGINAL_ONLY = (
+    *("PulseSequenceName", "MRAcquisitionType", "EchoPulseSequence", "MultipleSpinEcho"),
+    *("MultiPlanarExcitation", "PhaseContrast", "VelocityEncodingAcquisitionSequence"),
+    *("TimeOfFlightContrast", "SteadyStatePulseSequence", "EchoPlanarPulseSequence"),
+    *("SaturationRecovery", "SpectrallySelectedSuppression", "OversamplingPhase"),
+    *("GeometryOfKSpaceTraversal", "RectilinearPhaseEncodeReordering", "CoverageOfKSpace"),
+    *("SegmentedKSpaceTraversal", "NumberOfKSpaceTrajectories"),
+    *("BulkMotionCompensationTechnique", "BulkMotionSignalSource"),
+)
+# All that `renew` reads of an image that is not enhanced.
+READ_TAGS = elements.tags(
+    *("SpecificCharacterSet", "ImageType", "TimezoneOffsetFromUTC", "SeriesDescription"),
+    *("DerivationDescription", "DerivationCodeSequence", "ContributingEquipmentSequence"),
+    "SeriesNumber",
+)
 # These describe the source's pixels, their encoding or its identity, and would now be false.
-STALE = (
+STALE_TAGS = elements.tags(
     "SmallestImagePixelValue",
     "LargestImagePixelValue",
     "SmallestPixelValueInSeries",
@@ -33,86 +50,104 @@ STALE = (
 )
 
 
-def is_ours(dataset: Dataset) -> bool:
-    """Tell whether this toolkit wrote, or helped to derive, the image."""
-    equipment = dataset.get("ContributingEquipmentSequence") or ()
-    return any(item.get("Manufacturer") == PRODUCT for item in equipment)
+class Identity:
+    """Of one new series."""
 
-
-def to_stored(source: Slice, change_hu: NDArray[np.float32]) -> NDArray[Any]:
-    """Add a change to a slice's stored values, so that nothing wraps and padding stays padding."""
-    bits = source.dataset.BitsStored
-    lowest = -(2 ** (bits - 1)) if source.dataset.PixelRepresentation else 0
-    stored = (source.stored + np.rint(change_hu / source.slope)).clip(lowest, lowest + 2**bits - 1)
-    if source.padding is not None:
-        low, high = source.padding
-        nearest_real = np.where(source.stored > high, high + 1, low - 1)
-        stored = np.where(source.is_padding(stored), nearest_real, stored)
-        stored = np.where(source.is_padding(source.stored), source.stored, stored)
-    return np.asarray(stored, source.stored.dtype)
-
-
-class DerivedSeries:
-    """A new series; `derivation` says what made it."""
-
-    def __init__(self, derivation: str) -> None:
+    def __init__(self, derivation: Derivation) -> None:
         self.uid = uid.generate_uid(prefix=None)
         self.created = datetime.now().astimezone()
+        self.label = derivation.label
         # The file's character set may hold nothing beyond ASCII.
-        self.derivation = derivation.encode("ascii", "replace").decode()
+        self.text = derivation.text.encode("ascii", "replace").decode()[:1024]
 
-    def write(self, source: Slice, change_hu: NDArray[np.float32], path: Path) -> None:
-        """Save `source` plus `change_hu` at `path`. This uses up `source`."""
-        dataset = source.dataset
-        syntax = dataset.file_meta.TransferSyntaxUID
-        if syntax in LOSSY:
+    def renew(self, dataset: Dataset, header: Header) -> None:
+        """Change all but its own UID."""
+        sop_class = header.kind.sop_class
+        if header.kind.syntax in LOSSY:
             dataset.LossyImageCompression = "01"
-        if syntax.is_compressed:
-            syntax = uid.ExplicitVRLittleEndian
-        stored = to_stored(source, change_hu)
-        pixel_type = stored.dtype.newbyteorder("<" if syntax.is_little_endian else ">")
-        del dataset.PixelData
-        _drop_stale(dataset)
-        dataset.add_new("PixelData", "OW", stored.astype(pixel_type).tobytes())
-        self._record_derivation(dataset)
-        self._renew_identity(dataset)
-        dataset.preamble = bytes(128)
-        dataset.file_meta = FileMetaDataset()
-        dataset.file_meta.TransferSyntaxUID = syntax
-        dataset.save_as(path, enforce_file_format=True, overwrite=False)
+        source = {
+            "ReferencedSOPClassUID": sop_class,
+            "ReferencedSOPInstanceUID": header.instance_uid,
+        }
+        if header.kind.enhanced:
+            self._derive_frames(dataset, source)
+        else:
+            self._derive_image(dataset, header.kind.modality)
+            dataset.SourceImageSequence = [_source_image(source)]
+        self._join_series(dataset)
+        dataset.SOPClassUID = sop_class
 
-    def _record_derivation(self, dataset: Dataset) -> None:
+    def _derive_image(self, dataset: Dataset, modality: str) -> None:
         image_type = dataset.get("ImageType") or ()
         details = [] if isinstance(image_type, str) else list(image_type)[2:]
-        dataset.ImageType = ["DERIVED", "SECONDARY", *(details or ["AXIAL"])]
-        earlier = dataset.get("DerivationDescription")
-        dataset.DerivationDescription = "; ".join(filter(None, [earlier, self.derivation]))[-1024:]
-        # DICOM has no code for denoising; this is the nearest.
-        _append(dataset, "DerivationCodeSequence", _code("113087", "Smoothing"))
-        dataset.SourceImageSequence = [
-            _item(
-                ReferencedSOPClassUID=uid.CTImageStorage,
-                ReferencedSOPInstanceUID=dataset.SOPInstanceUID,
-                SpatialLocationsPreserved="YES",
-                PurposeOfReferenceCodeSequence=[
-                    _code("121322", "Source image for image processing operation")
-                ],
-            )
+        dataset.ImageType = [
+            "DERIVED",
+            "SECONDARY",
+            *(details or THIRD_IMAGE_TYPE.get(modality, [])),
         ]
+        earlier = dataset.get("DerivationDescription")
+        dataset.DerivationDescription = "; ".join(filter(None, [earlier, self.text]))[-1024:]
+        _append(dataset, "DerivationCodeSequence", self._method())
+
+    def _derive_frames(self, dataset: Dataset, source: dict[str, str]) -> None:
+        """An enhanced image stays PRIMARY, and records its derivation frame by frame."""
+        dataset.ImageType = ["DERIVED", *dataset.ImageType[1:]]
+        shared = dataset.get("SharedFunctionalGroupsSequence") or ()
+        for groups in (*shared, *frame_groups(dataset)):
+            for item in chain(*(groups.get(keyword) or () for keyword in FRAME_TYPES)):
+                item.FrameType = ["DERIVED", *item.FrameType[1:]]
+            groups.pop("DerivationImageSequence", None)
+        method = [self._method()]
+        for number, groups in enumerate(frame_groups(dataset), 1):
+            frame = {"ReferencedFrameNumber": number} if len(frame_groups(dataset)) > 1 else {}
+            step = _item(
+                DerivationDescription=self.text,
+                DerivationCodeSequence=method,
+                SourceImageSequence=[_source_image(source | frame)],
+            )
+            groups.DerivationImageSequence = [step]
+        if frame_groups(dataset):
+            series = _item(
+                SeriesInstanceUID=dataset.SeriesInstanceUID, ReferencedSOPSequence=[_item(**source)]
+            )
+            study = dataset.get("StudyInstanceUID")
+            evidence = _item(StudyInstanceUID=study, ReferencedSeriesSequence=[series])
+            dataset.SourceImageEvidenceSequence = [evidence]
+        if moved := [dataset[keyword] for keyword in ORIGINAL_ONLY if keyword in dataset]:
+            for each in moved:
+                del dataset[each.tag]
+            record = _item(
+                SourceOfPreviousValues=None,
+                AttributeModificationDateTime=self.created.strftime("%Y%m%d%H%M%S%z"),
+                ModifyingSystem=PRODUCT,
+                ReasonForTheAttributeModification="CORRECT",
+                ModifiedAttributesSequence=[Dataset({each.tag: each for each in moved})],
+            )
+            _append(dataset, "OriginalAttributesSequence", record)
+        # The parts of one concatenation must agree on its new names.
+        for keyword in ("ConcatenationUID", "SOPInstanceUIDOfConcatenationSource"):
+            if old := dataset.get(keyword):
+                setattr(dataset, keyword, uid.generate_uid("2.25.", [self.uid, old])[:43])
+
+    def _method(self) -> Dataset:
+        # DICOM has no code for denoising, or for adding noise. These are the nearest.
+        denoised = self.label == "Denoised"
+        return (
+            _code("113087", "Smoothing") if denoised else _code("113042", "Pixel by pixel addition")
+        )
+
+    def _join_series(self, dataset: Dataset) -> None:
         equipment = _item(
             Manufacturer=PRODUCT,
             SoftwareVersions=__version__,
+            ContributionDescription=self.text,
             PurposeOfReferenceCodeSequence=[_code("109102", "Processing Equipment")],
         )
         _append(dataset, "ContributingEquipmentSequence", equipment)
-
-    def _renew_identity(self, dataset: Dataset) -> None:
-        dataset.SOPClassUID = uid.CTImageStorage
-        dataset.SOPInstanceUID = uid.generate_uid(prefix=None)
         dataset.SeriesInstanceUID = self.uid
         number = int(dataset.get("SeriesNumber") or 0)
         dataset.SeriesNumber = (number + SERIES_NUMBER_OFFSET) % 2**31
-        description = f"Denoised {dataset.get('SeriesDescription') or ''}"
+        description = f"{self.label} {dataset.get('SeriesDescription') or ''}"
         dataset.SeriesDescription = description[:64].strip()
         created = self.created
         offset = dataset.get("TimezoneOffsetFromUTC") or ""
@@ -123,14 +158,11 @@ class DerivedSeries:
             setattr(dataset, f"{event}Time", created.strftime("%H%M%S"))
 
 
-def _drop_stale(dataset: Dataset) -> None:
-    for keyword in STALE:
-        dataset.pop(keyword, None)
-    for raw in list(dataset.elements()):
-        # Vendors keep thumbnails in private sequences.
-        items = dataset[raw.tag].value if raw.tag.is_private and raw.VR == "SQ" else ()
-        if any("PixelData" in item for item in items):
-            del dataset[raw.tag]
+def _source_image(reference: dict[str, Any]) -> Dataset:
+    purpose = _code("121322", "Source image for image processing operation")
+    return _item(
+        **reference, SpatialLocationsPreserved="YES", PurposeOfReferenceCodeSequence=[purpose]
+    )
 
 
 def _append(dataset: Dataset, keyword: str, item: Dataset) -> None:

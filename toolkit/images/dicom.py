@@ -1,216 +1,135 @@
-"""Finding CT slices among DICOM files, and decoding them to HU."""
+"""A DICOM series: ordered by geometry, and decoded a frame at a time."""
 
-import filecmp
 import math
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pydicom
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
+from pydicom.encaps import generate_frames
 from pydicom.pixels.decoders.base import get_decoder
-from pydicom.pixels.utils import pixel_array
+from pydicom.pixels.utils import iter_pixels
+from pydicom.tag import Tag
 
-from toolkit.errors import ToolkitError, first_line
-from toolkit.spec import PADDING_BELOW_HU
+from toolkit.errors import ToolkitError
+from toolkit.images.dicom_header import Header, Kind, frame_groups, in_groups, open_dataset
+from toolkit.images.dicom_writer import write_series
+from toolkit.images.stack import Derivation, Frame, Place, Results, Stack, reading
 
-MAX_SIDE = 8192
-DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 GPL_DECODED = (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit)
-REQUIRED = ("SOPInstanceUID", "SeriesInstanceUID", "Rows", "Columns", "BitsStored")
+PIXEL_DATA = Tag("PixelData")
+DEFERRED_BYTES = 2**20
+JPEG_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 
 
-@dataclass(frozen=True)
-class Header:
-    """What is needed to order and check a slice without decoding it."""
+@dataclass(kw_only=True, eq=False)
+class Series(Stack):
+    headers: list[Header]
 
-    path: Path
-    series_uid: str
-    instance_uid: str
-    size: tuple[int, int]
-    position_mm: float
-    number: int
-
-
-@dataclass(frozen=True)
-class Scan:
-    """The CT series under a path, each in order along its axis, and the files that are not CT."""
-
-    series: list[list[Header]]
-    skipped: dict[Path, str]
-
-
-@dataclass(frozen=True)
-class Slice:
-    """A decoded slice. `padding` is the declared range of stored padding values, if any."""
-
-    dataset: Dataset
-    stored: NDArray[Any]
-    slope: float
-    intercept: float
-    padding: tuple[int, int] | None
-
-    def hu(self) -> NDArray[np.float32]:
-        return np.asarray(self.stored * self.slope + self.intercept, np.float32)
-
-    def model_input(self) -> NDArray[np.float32]:
-        """HU. Declared padding may have any value; a model knows it by a low one."""
-        hu = self.hu()
-        hu[self.is_padding(self.stored)] = 2 * PADDING_BELOW_HU
-        return hu
-
-    def is_padding(self, stored: NDArray[Any]) -> NDArray[np.bool_]:
-        if self.padding is None:
-            return np.zeros(stored.shape, bool)
-        return (stored >= self.padding[0]) & (stored <= self.padding[1])
-
-
-def scan(path: Path) -> Scan:
-    """Read the headers of a file, or of a folder tree. A damaged DICOM file is an error."""
-    if not path.exists():
-        raise ToolkitError(f"{path} does not exist.\nGive a DICOM file or a folder of them.")
-    series: dict[str, list[Header]] = {}
-    skipped: dict[Path, str] = {}
-    seen: dict[str, Path] = {}
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        if hidden or (file.is_dir() and not file.is_symlink()):
-            continue
-        header = "a link to a folder" if file.is_dir() else _header(file)
-        if isinstance(header, str):
-            skipped[file] = header
-            continue
-        twin = seen.setdefault(header.instance_uid, file)
-        if twin != file and filecmp.cmp(twin, file, shallow=False):
-            skipped[file] = "a copy of another slice"
-        else:
-            series.setdefault(header.series_uid, []).append(header)
-    if not series:
-        reasons = f" ({'; '.join(sorted(set(skipped.values())))})" if skipped else ""
-        raise ToolkitError(
-            f"{path} holds no CT slice{reasons}.\nGive single-frame CT images in DICOM format."
+    @staticmethod
+    def of(headers: list[Header]) -> "Series":
+        """Geometry gives the order, and the instance numbers only which end comes first."""
+        headers = sorted(headers, key=lambda header: (header.position_mm, header.number))
+        if headers[0].number > headers[-1].number:
+            headers.reverse()
+        runs = groupby(headers, lambda header: header.kind.size)
+        first = headers[0].kind
+        return Series(
+            headers=headers,
+            files=tuple(header.path for header in headers),
+            runs=[(size, sum(header.kind.frames for header in run)) for size, run in runs],
+            unit="HU" if first.modality == "CT" else None,
+            modality=first.modality,
+            inverted=first.inverted,
+            denoised_before=any(header.kind.denoised for header in headers),
         )
-    return Scan([_in_order(headers) for headers in series.values()], skipped)
+
+    def details(self) -> Dataset:
+        """The first file's attributes, or its first frame's measures in their place."""
+        dataset = open_dataset(self.files[0], stop_before_pixels=True)
+        groups = frame_groups(dataset)
+        dataset.update(in_groups(dataset, groups[0] if groups else None, "PixelMeasuresSequence"))
+        return dataset
+
+    def spacing_mm(self) -> float | None:
+        spacing = self.details().get("PixelSpacing")
+        return float(spacing[0]) if spacing else None
+
+    def sources(self) -> list[Path]:
+        return [header.path for header in self.headers for _ in range(header.kind.frames)]
+
+    def _frames(self, start: int) -> Iterator[Frame]:
+        for header in self.headers:
+            if start < header.kind.frames:
+                with reading(header.path):
+                    yield from _decode(header, start)
+            start = max(start - header.kind.frames, 0)
+
+    def write(self, results: Results, place: Place, derivation: Derivation) -> None:
+        write_series(results, place, derivation)
 
 
-def read_slice(path: Path) -> Slice:
-    """Decode a file that `scan` accepted."""
-    try:
-        dataset = _open(path, pixels=True)
-        syntax = dataset.file_meta.TransferSyntaxUID
-        if syntax in GPL_DECODED and not get_decoder(syntax).is_available:
-            raise ToolkitError(
-                f"{path} is compressed as {syntax.name}, whose decoder is under the GPL and "
-                'not installed.\nInstall it from the toolkit checkout: pip install ".[jpeg]"'
-            )
-        stored = pixel_array(dataset)
-        if stored.shape != (dataset.Rows, dataset.Columns):
-            raise ValueError(f"its pixels have the shape {stored.shape}")
-        return Slice(dataset, stored, *_rescale(dataset), _padding(dataset))
-    except ToolkitError:
-        raise
-    except Exception as error:  # Decoders raise many kinds.
-        raise _damaged(path, error) from error
+def _decode(header: Header, start: int) -> Iterator[Frame]:
+    kind = header.kind
+    dataset = open_dataset(header.path, defer_size=DEFERRED_BYTES if kind.frames > 1 else None)
+    count = start
+    for stored in _pixels(header, dataset, start):
+        if stored.shape != kind.size or count == kind.frames:
+            raise ValueError("its pixels do not have the shape that its header says")
+        rescale = kind.rescales[count % len(kind.rescales)]
+        yield Frame(stored[None], *rescale, kind.limits, kind.padding, (header, dataset))
+        count += 1
+    if count < kind.frames:
+        raise ValueError(f"it holds {count} of its {kind.frames} frames")
 
 
-def _in_order(headers: list[Header]) -> list[Header]:
-    """Geometry gives the order, and the instance numbers only which end comes first."""
-    headers = sorted(headers, key=lambda header: (header.position_mm, header.number))
-    return headers[::-1] if headers[0].number > headers[-1].number else headers
-
-
-def _open(path: Path, *, pixels: bool) -> Dataset:
-    dataset = pydicom.dcmread(path, force=True, stop_before_pixels=not pixels)
-    if "TransferSyntaxUID" not in dataset.file_meta:
-        implicit, little = dataset.original_encoding
-        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
-        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
-    return dataset
-
-
-def _header(path: Path) -> Header | str:
-    """Return the header of a CT slice, or the reason why the file is not one."""
-    if not _is_dicom(path):
-        return "not DICOM"
-    try:
-        dataset = _open(path, pixels=False)
-        if reason := _why_not_ct(dataset):
-            return reason
-        if missing := [keyword for keyword in REQUIRED if not dataset.get(keyword)]:
-            raise ValueError(f"it has no {', '.join(missing)}")
-        _rescale(dataset)
-        size = (dataset.Rows, dataset.Columns)
-        place = (_position_mm(dataset), int(dataset.get("InstanceNumber") or 0))
-    except Exception as error:  # As in read_slice.
-        raise _damaged(path, error) from error
-    if max(size) > MAX_SIDE:
+def _pixels(header: Header, dataset: Dataset, start: int) -> Iterator[NDArray[Any]]:
+    syntax, frames = header.kind.syntax, header.kind.frames
+    if frames == 1 and not syntax.is_compressed:
+        return iter([_plain(header.kind, dataset)])
+    if syntax in GPL_DECODED and not get_decoder(syntax).is_available:
         raise ToolkitError(
-            f"{path} claims {size[0]}x{size[1]} pixels, and the limit is {MAX_SIDE} a side.\n"
-            "Check the file."
+            f"{header.path} is compressed as {syntax.name}, whose decoder is under the GPL and "
+            'not installed.\nInstall it from the toolkit checkout: pip install ".[jpeg]"'
         )
-    return Header(path, dataset.SeriesInstanceUID, dataset.SOPInstanceUID, size, *place)
+    if syntax.is_compressed and syntax != uid.RLELossless:
+        for stream in generate_frames(dataset.PixelData, number_of_frames=frames):
+            if _coded_size(stream) != header.kind.size:
+                raise ValueError("its compressed pixels have another size than its header says")
+    on_disk = frames > 1 and not syntax.is_compressed and not syntax.is_deflated
+    source = header.path if on_disk and dataset.preamble else dataset
+    return iter_pixels(source, indices=range(start, frames) if start else None)
 
 
-def _is_dicom(path: Path) -> bool:
-    if path.suffix.lower() in DICOM_SUFFIXES:
-        return True
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(132)
-    # Without a preamble, a file starts with a tag of group 0002 or 0008.
-    return (
-        start[128:] == b"DICM" or start[:4] == b"\2\0\0\0" or start[:2] + start[3:4] == b"\10\0\0"
-    )
+def _plain(kind: Kind, dataset: Dataset) -> NDArray[Any]:
+    """The usual slice, in a fraction of the time of pydicom's decoder."""
+    (low, high), order = kind.limits, "<" if kind.syntax.is_little_endian else ">"
+    dtype = np.dtype(f"{order}{'i' if low else 'u'}{kind.bits_allocated // 8}")
+    element = dataset.get_item(PIXEL_DATA)
+    content, length = element.value if element else b"", math.prod(kind.size) * dtype.itemsize
+    if not length <= len(content) <= length + 1 or (order == ">" and dtype.itemsize != 2):
+        return next(iter_pixels(dataset))
+    stored = np.frombuffer(content, dtype, math.prod(kind.size)).reshape(kind.size)
+    # The bits above those stored may hold anything.
+    unused = kind.bits_allocated - (high - low).bit_length()
+    return (stored << unused) >> unused if unused else stored
 
 
-def _why_not_ct(dataset: Dataset) -> str | None:
-    kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
-    if not kind:
-        raise ValueError("it has no SOPClassUID")
-    if kind != uid.CTImageStorage:
-        # A file cut inside this UID would otherwise pass for an object of another kind.
-        if not dataset:
-            raise ValueError("it ends inside its header")
-        return f"{kind.name}, not a single-frame CT image"
-    if "LOCALIZER" in (dataset.get("ImageType") or ()):
-        return "a localizer"
-    if dataset.get("SamplesPerPixel", 1) != 1 or int(dataset.get("NumberOfFrames") or 1) != 1:
-        return "a colour or multi-frame image"
-    if "ModalityLUTSequence" in dataset or (dataset.get("RescaleType") or "HU").upper() != "HU":
-        return "its values are not HU"
+def _coded_size(stream: bytes) -> tuple[int, int] | None:
+    """A decoder takes memory for the size that the stream claims, whatever the header says."""
+    if not stream.startswith(b"\xff\xd8"):
+        right, bottom, left, top = struct.unpack_from(">8x4I", stream, stream.index(b"\xffO\xffQ"))
+        return bottom - top, right - left
+    place = 2
+    while stream[place] == 0xFF:
+        if stream[place + 1] in JPEG_FRAME_MARKERS:
+            rows, columns = struct.unpack_from(">5xHH", stream, place)
+            return rows, columns
+        filler = stream[place + 1] == 0xFF
+        place += 1 if filler else 2 + int.from_bytes(stream[place + 2 : place + 4])
     return None
-
-
-def _rescale(dataset: Dataset) -> tuple[float, float]:
-    slope, intercept = dataset.get("RescaleSlope"), dataset.get("RescaleIntercept")
-    if not slope or intercept in (None, "") or not math.isfinite(slope + intercept):
-        raise ValueError("without a valid RescaleSlope and RescaleIntercept its HU are unknown")
-    return float(slope), float(intercept)
-
-
-def _padding(dataset: Dataset) -> tuple[int, int] | None:
-    value = dataset.get("PixelPaddingValue")
-    if value is None:
-        return None
-    limit = dataset.get("PixelPaddingRangeLimit")
-    ends = np.array([value, value if limit is None else limit])
-    # Scanners often store a negative padding value under the unsigned VR.
-    low, high = sorted(ends.astype(np.int16 if dataset.PixelRepresentation else np.uint16).tolist())
-    return low, high
-
-
-def _position_mm(dataset: Dataset) -> float:
-    position, axes = dataset.get("ImagePositionPatient"), dataset.get("ImageOrientationPatient")
-    if not position or not axes:
-        return 0.0
-    return float(np.dot(np.cross(axes[:3], axes[3:]), position))
-
-
-def _damaged(path: Path, error: Exception) -> ToolkitError:
-    return ToolkitError(
-        f"{path} cannot be read as a CT slice: {first_line(error)}.\n"
-        "Copy it from its source again, or move it out of the input."
-    )

@@ -1,40 +1,90 @@
 """A whole series in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from toolkit.errors import ToolkitError
-from toolkit.files import PathLike
-from toolkit.images.dicom import read_slice, scan
+from toolkit.files import PathLike, mirror, refuse_inside, staged
+from toolkit.images.scan import Units, discreet, scan
+from toolkit.images.stack import Derivation, Pixels, Results, Stack
 
 
 @dataclass(frozen=True)
 class Image:
-    """`pixels` is (slices, channels, H, W) in `unit`; `files` holds each slice's source."""
+    """`pixels` is (slices, channels, H, W) in `unit`, which is None where the file states none.
 
-    pixels: NDArray[np.float32]
-    unit: str
+    `files` holds each slice's source.
+    """
+
+    pixels: Pixels
+    unit: str | None
     files: tuple[Path, ...]
+    root: Path = field(default=Path(), repr=False)
+    stacks: tuple[Stack, ...] = field(default=(), repr=False)
 
 
-def read(path: PathLike) -> Image:
-    """Read one DICOM CT file, or a folder with one series, ordered by position along its axis."""
-    found = scan(Path(path)).series
-    if len(found) > 1:
-        starts = ", ".join(headers[0].path.name for headers in found[:4])
+def read(
+    path: PathLike, *, unit: str | None = None, rescale: tuple[float, float] | None = None
+) -> Image:
+    """Read an image file, a folder with one DICOM series, or a folder of single images.
+
+    `unit` and `rescale`, a slope and an intercept, are for files that state none.
+    """
+    root = Path(path)
+    with discreet():
+        stacks = scan(root, Units(unit, rescale)).whole(root)
+        stacks = [stack for stack in stacks if stack.modality] or stacks
+        if len(stacks) > 1 and any(stack.modality or stack.count > 1 for stack in stacks):
+            starts = ", ".join(stack.files[0].name for stack in stacks[:4])
+            kind = f"{stacks[0].modality} " * (len({stack.modality for stack in stacks}) == 1)
+            raise ToolkitError(
+                f"{path} holds {len(stacks)} {kind.lstrip()}series (starting at {starts}).\n"
+                "Give a folder with one series."
+            )
+        shapes = {(stack.channels, *size) for stack in stacks for size, _ in stack.runs}
+        if len(shapes) > 1:
+            raise ToolkitError(
+                f"The slices in {path} differ in size: {sorted(shapes)}.\nRead them file by file."
+            )
+        pixels = np.empty((sum(stack.count for stack in stacks), *shapes.pop()), np.float32)
+        frames = (frame for stack in stacks for frame in stack.frames())
+        for target, frame in zip(pixels, frames, strict=True):
+            target[:] = frame.values()
+    files = tuple(file for stack in stacks for file in stack.sources())
+    return Image(pixels, stacks[0].unit, files, root, tuple(stacks))
+
+
+def write(
+    path: PathLike, pixels: ArrayLike, *, like: Image, description: str = "Denoised in Python"
+) -> None:
+    """Write `pixels` as a new file or folder with the format, type and metadata of `like`.
+
+    Its files are read again, so they must still be there. `description` goes into DICOM.
+    """
+    array = np.asarray(pixels)
+    if array.dtype.kind not in "iuf" or array.squeeze().shape != like.pixels.squeeze().shape:
         raise ToolkitError(
-            f"{path} holds {len(found)} CT series (starting at {starts}).\n"
-            "Give a folder with one series."
+            f"The pixels are {array.dtype} {array.shape}, but the image is {like.pixels.shape}.\n"
+            "Give real numbers in its shape."
         )
-    headers = found[0]
-    if len(sizes := {header.size for header in headers}) > 1:
-        raise ToolkitError(
-            f"The slices in {path} differ in size: {sorted(sizes)}.\nRead them file by file."
-        )
-    pixels = np.empty((len(headers), 1, *headers[0].size), np.float32)
-    for target, header in zip(pixels, headers, strict=True):
-        target[0] = read_slice(header.path).hu()
-    return Image(pixels, "HU", tuple(header.path for header in headers))
+    images = iter(array.reshape(like.pixels.shape))
+
+    def results(stack: Stack) -> Results:
+        for frame in stack.frames():
+            with np.errstate(invalid="ignore"):
+                change = next(images).astype(np.float32) - frame.values()
+            if (padded := frame.padded()) is not None:
+                change[padded] = 0
+            if not np.isfinite(change).all():
+                raise ToolkitError("The pixels hold NaN or infinite values.\nReplace them first.")
+            yield frame, frame.changed(change)
+
+    refuse_inside(Path(path), like.root)
+    with discreet(), staged(Path(path)) as draft:
+        for stack in like.stacks:
+            stack.write(
+                results(stack), mirror(like.root, draft), Derivation("Denoised", description)
+            )

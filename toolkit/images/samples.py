@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.errors import ToolkitError
-from toolkit.images.pairs import read_pairs
 from toolkit.images.phantom import FLOOR_HU
 from toolkit.spec import Spec
 
 # What a model without a unit sees as 1.
 WHITE_HU = 1400
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,24 +30,29 @@ def in_unit(hu: NDArray[np.float32], spec: Spec) -> NDArray[np.float32]:
 
 
 def read_samples(path: Path, spec: Spec, most: int) -> list[Sample]:
-    """Read up to `most` slices, evenly spread, from DICOM or `.npz` pairs."""
-    if path.suffix.lower() == ".npz" or any(path.glob("*.npz")):
-        pairs = [pair for p in read_pairs(path) for pair in zip(p.low, p.full, strict=True)]
-        samples = [Sample(*pairs[i]) for i in _spread(len(pairs), most)]
-    else:
-        from toolkit.images import dicom
+    """Read up to `most` slices, evenly spread, from images or `.npz` pairs."""
+    from toolkit.images import pairs, scaling, scan
 
-        files = [header.path for series in dicom.scan(path).series for header in series]
-        samples = [
-            Sample(dicom.read_slice(files[i]).model_input()) for i in _spread(len(files), most)
-        ]
-    if spec.unit is None and any(np.abs(sample.low).max() > 2 for sample in samples):
-        raise ToolkitError(
-            f"{spec.network} takes values from 0 to 1, but {path} holds far larger ones.\n"
-            "Give .npz pairs on that scale."
-        )
-    return samples
+    with scan.discreet():
+        found = scan.scan(path, scan.Units(spec.unit))
+        if archives := [file for file in found.skipped if file.suffix.lower() == ".npz"]:
+            cases = [pairs.read_archive(file, file.name, spec.unit) for file in archives]
+            slices = [(case, i) for case in cases for i in range(case.count)]
+            read = [(case.paired, case.read(i)) for case, i in _spread(slices, most)]
+            return [Sample(each.low, each.full if paired else None) for paired, each in read]
+        stacks = found.whole(path)
+        # Pictures beside CT series are not CT.
+        stacks = [s for s in stacks if s.modality and s.unit == spec.unit] or stacks
+        if any(stack.unit != spec.unit for stack in stacks):
+            takes = "HU" if spec.unit else "values from 0 to 1"
+            raise ToolkitError(
+                f"{spec.network} takes {takes}, but {path} holds other images.\n"
+                "Give data of the kind that it will denoise."
+            )
+        frames = _spread([(stack, i) for stack in stacks for i in range(stack.count)], most)
+        scales = {stack: scaling.scale_of(stack) for stack in dict(frames)}
+        return [Sample(stack.frame(i).model_input(*scales[stack])[0]) for stack, i in frames]
 
 
-def _spread(count: int, most: int) -> list[int]:
-    return list(np.linspace(0, count - 1, min(count, most)).round().astype(int))
+def _spread(items: list[T], most: int) -> list[T]:
+    return [items[round(i)] for i in np.linspace(0, len(items) - 1, min(len(items), most))]

@@ -33,7 +33,21 @@ def scene(shape: Shape, seed: int, kind: Kind = BODY) -> NDArray[np.float32]:
 
 def _image(height: int, width: int, seed: int, kind: Kind) -> NDArray[np.float64]:
     rng = np.random.default_rng(seed)
-    image = np.full((height, width), BACKGROUNDS_HU[seed % len(BACKGROUNDS_HU)], np.float64)
+    image = draw(height, width, BACKGROUNDS_HU[seed % len(BACKGROUNDS_HU)], kind, rng)
+    image = blurred(image, rng.uniform(0.2, 1.2))
+    image += NOISE_HU[seed % len(NOISE_HU)] * grain(height, width, rng)
+    image = np.maximum(image.round(), FLOOR_HU)
+    if seed % 3 == 2:  # The edge of the scan field.
+        y, x = np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]
+        image[np.hypot(y, x) > rng.uniform(0.9, 1.2)] = rng.choice(PADDING_HU)
+    return image
+
+
+def draw(
+    height: int, width: int, background_hu: float, kind: Kind, rng: np.random.Generator
+) -> NDArray[np.float64]:
+    """Ellipses with hard edges, and no noise."""
+    image = np.full((height, width), background_hu, np.float64)
     shares, pixels_each, largest = kind
     shapes = height * width // pixels_each + 4
     # From organs down to single pixels, the small ones on top.
@@ -46,18 +60,20 @@ def _image(height: int, width: int, seed: int, kind: Kind) -> NDArray[np.float64
         turned = (down + top - row + 1j * (across + left - column)) * 1j ** rng.uniform(0, 2)
         inside = np.hypot(turned.real, turned.imag / rng.uniform(0.15, 1)) < radius
         box[inside] = rng.uniform(*rng.choice(TISSUES_HU, p=shares))
+    return image
 
+
+def blurred(image: NDArray[np.float64], cutoff: float) -> NDArray[np.float64]:
+    """`cutoff` is in cycles per pixel."""
+    frequency = np.hypot(np.fft.fftfreq(len(image))[:, None], np.fft.rfftfreq(image.shape[1]))
+    return np.fft.irfft2(np.fft.rfft2(image) * np.exp(-((frequency / cutoff) ** 2)), image.shape)
+
+
+def grain(height: int, width: int, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Streaky noise of unit size, which rises with frequency up to a kernel's cut-off."""
     fy, fx = np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width)
     frequency = np.hypot(fy, fx)
-    blur = np.exp(-((frequency / rng.uniform(0.2, 1.2)) ** 2))
-    # Filtered back-projection leaves noise that rises with frequency up to the kernel's cut-off.
     streaks = 1 + rng.uniform(0, 0.9) * np.cos(2 * np.arctan2(fy, fx) + rng.uniform(0, 2 * np.pi))
-    grain = np.sqrt(frequency * streaks) * np.exp(-((frequency / rng.uniform(0.15, 0.7)) ** 2))
-    noise = np.fft.irfft2(np.fft.rfft2(rng.normal(size=image.shape)) * grain, image.shape)
-    noise *= NOISE_HU[seed % len(NOISE_HU)] / noise.std()
-    image = np.fft.irfft2(np.fft.rfft2(image) * blur, image.shape) + noise
-    image = np.maximum(image.round(), FLOOR_HU)
-    if seed % 3 == 2:  # The edge of the scan field.
-        y, x = np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]
-        image[np.hypot(y, x) > rng.uniform(0.9, 1.2)] = rng.choice(PADDING_HU)
-    return image
+    gain = np.sqrt(frequency * streaks) * np.exp(-((frequency / rng.uniform(0.15, 0.7)) ** 2))
+    noise = np.fft.irfft2(np.fft.rfft2(rng.normal(size=(height, width))) * gain, (height, width))
+    return np.asarray(noise / noise.std())

@@ -21,6 +21,7 @@ class Entry:
 
 NETWORKS = {
     "waveletdfds": Entry("waveletdfds:WaveletDFDSNet", "WaveletDFDS-Net, from its paper"),
+    "fastnet": Entry("fastnet:FastNet", "A small U-Net that never works at full resolution"),
     "dwr": Entry("dwr:DWRNet", "The DWR + attention network, a reconstruction"),
     "redcnn": Entry("redcnn:REDCNN", "RED-CNN"),
     "mapnn": Entry("mapnn:MAPNN", "MAP-NN"),

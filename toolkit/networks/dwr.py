@@ -12,17 +12,15 @@ from torch import Tensor, nn
 
 from toolkit.networks.layers import check_positive, check_switches, conv
 
-DILATION = 4
-
 
 class Block(nn.Module):
     """A deep and wide residual block, or without `dwr` an ordinary one."""
 
-    def __init__(self, width: int, dwr: bool) -> None:
+    def __init__(self, width: int, dwr: bool, dilation: int) -> None:
         super().__init__()
         wide = 2 * width
         if dwr:
-            dilated = [conv(3, wide, wide, dilation=DILATION) for _ in range(2)]
+            dilated = [conv(3, wide, wide, dilation=dilation) for _ in range(2)]
             *hidden, last = conv(1, width, wide), *dilated, conv(1, wide, width)
         else:
             *hidden, last = conv(3, width, width), conv(3, width, width)
@@ -62,7 +60,10 @@ def _length(rows: Tensor) -> Tensor:
 
 
 class DWRNet(nn.Module):
-    """Denoise values from 0 to 1. The paper's ablations turn off `attention`, then `dwr` too."""
+    """Denoise values from 0 to 1. The paper's ablations turn off `attention`, then `dwr` too.
+
+    Without `tanh` the end is linear, so that a clean image can pass unchanged.
+    """
 
     def __init__(
         self,
@@ -71,27 +72,29 @@ class DWRNet(nn.Module):
         heads: int = 4,
         dwr: bool = True,
         attention: bool = True,
+        tanh: bool = True,
+        dilation: int = 4,
     ) -> None:
         super().__init__()
-        check_positive(channels=channels, heads=heads, widths=min(widths))
-        check_switches(dwr=dwr, attention=attention)
+        check_positive(channels=channels, heads=heads, widths=min(widths), dilation=dilation)
+        check_switches(dwr=dwr, attention=attention, tanh=tanh)
         if not 2 <= len(widths) <= 7 or (attention and any(w % heads for w in widths[1:])):
             raise ValueError("widths must have 2 to 7 levels, and heads divide all but the first")
         self.head = conv(3, channels, widths[0])
         self.blocks, self.downs, self.gates, self.ups = (nn.ModuleList() for _ in range(4))
         for fine, coarse in pairwise(widths):
-            self.blocks.append(Block(fine, dwr))
+            self.blocks.append(Block(fine, dwr, dilation))
             self.gates.append(conv(1, fine, fine))
             self.downs.append(nn.Sequential(nn.Conv2d(fine, coarse, 3, 2, 1), nn.ReLU()))
             mixer = ChannelAttention(coarse, heads) if attention else nn.Identity()
             up = nn.ConvTranspose2d(coarse, fine, 3, 2, 1, output_padding=1)
-            self.ups.append(nn.Sequential(Block(coarse, dwr), mixer, up, nn.ReLU()))
+            self.ups.append(nn.Sequential(Block(coarse, dwr, dilation), mixer, up, nn.ReLU()))
         self.tail = conv(3, widths[0], channels)
 
-        self.image_channels = channels
+        self.image_channels, self.tanh = channels, tanh
         self.multiple = 2 ** (len(widths) - 1)
         # Each level has two blocks, a step down and a step up, and twice the stride of the last.
-        reach = 2 + 3 * ((2 * DILATION if dwr else 2) + 1) * (self.multiple - 1)
+        reach = 2 + 3 * ((2 * dilation if dwr else 2) + 1) * (self.multiple - 1)
         self.tile_overlap = None if attention else reach + -reach % self.multiple
 
     def forward(self, image: Tensor) -> Tensor:
@@ -103,4 +106,5 @@ class DWRNet(nn.Module):
             x = down(x)
         for up in reversed(list(self.ups)):
             x = up(x) + skips.pop()
-        return (torch.tanh(self.tail(x) + image) + 1) / 2
+        out: Tensor = self.tail(x) + image
+        return ((torch.tanh(out) if self.tanh else out) + 1) / 2

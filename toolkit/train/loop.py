@@ -2,107 +2,149 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
-import msgspec
 import torch
 
-from toolkit import networks
 from toolkit.errors import ToolkitError
-from toolkit.files import PathLike, staged
-from toolkit.images.pairs import read_pairs
-from toolkit.networks import checkpoint
-from toolkit.networks.contract import Contract, describe
+from toolkit.files import PathLike, owned_folder, refuse_existing
+from toolkit.images.cases import Case, fingerprint
+from toolkit.images.scan import discreet
+from toolkit.networks.contract import Contract
 from toolkit.progress import Progress, silent
-from toolkit.train.losses import DualDomainLoss
+from toolkit.train import run, setup
+from toolkit.train.examples import Array, Examples, Teacher
+from toolkit.train.losses import Loss
+from toolkit.train.monitor import Monitor
+from toolkit.train.optimizer import Updater
 from toolkit.train.patches import PatchSampler
 from toolkit.train.recipe import Recipe, read_recipe
+from toolkit.train.team import Team, assemble
 
-CHECKPOINT = "model.safetensors"
 LOG_STEPS = 100
 
 
 def train_model(
-    recipe: PathLike, data: PathLike, output: PathLike, *, progress: Progress = silent
+    recipe: PathLike,
+    data: PathLike | Sequence[PathLike],
+    output: PathLike,
+    *,
+    device: str | None = None,
+    progress: Progress = silent,
 ) -> Path:
-    """Train as the `recipe` file says on the pairs in `data`; return the checkpoint's path.
+    """Train as the `recipe` file says; return the path of the checkpoint in the folder `output`.
 
-    The new folder `output` gets the checkpoint and `run.json`.
+    `data` is a file or folder, or two folders to pair: the noisy one first. An unfinished run in
+    `output` is resumed.
     """
-    plan = read_recipe(Path(recipe))
-    with staged(Path(output)) as run, torch.random.fork_rng(devices=[]):
-        patients = read_pairs(Path(data), plan.exclude)
-        torch.manual_seed(plan.seed)
-        model = _untrained(plan)
-        start = time.perf_counter()
-        losses: list[float] = []
-        for loss in _steps(model, PatchSampler(patients, plan), plan):
-            losses.append(loss)
-            progress(f"Training, loss {_mean(losses[-LOG_STEPS:]):.4f}", len(losses), plan.steps)
-        record = {
-            "version": 1,
-            "recipe": plan,
-            "slices": sum(len(patient.low) for patient in patients),
-            "torch": str(torch.__version__),
-            "seconds": round(time.perf_counter() - start),
-            "loss": [_mean(losses[i : i + LOG_STEPS]) for i in range(0, plan.steps, LOG_STEPS)],
-        }
-        run.mkdir()
-        checkpoint.save(model.network, model.spec, run / CHECKPOINT)
-        (run / "run.json").write_bytes(msgspec.json.format(msgspec.json.encode(record)))
-    return Path(output, CHECKPOINT)
-
-
-def _untrained(recipe: Recipe) -> Contract:
-    network = networks.build(recipe.network, recipe.arguments)
-    spec = describe(
-        network,
-        recipe.network,
-        arguments=recipe.arguments,
-        range=recipe.range,
-        normalize=recipe.normalize,
-    )
-    if spec.channels != 1:
-        raise ToolkitError("CT pairs have one channel.\nRemove `channels` from the recipe.")
-    if recipe.patch % spec.multiple or recipe.patch < spec.min_side:
-        raise ToolkitError(
-            f"{recipe.network} cannot train on patches of {recipe.patch}.\n"
-            f"Set `patch` to a multiple of {spec.multiple}, at least {spec.min_side}."
-        )
-    return Contract(network, spec)
-
-
-def _steps(model: Contract, sampler: PatchSampler, recipe: Recipe) -> Iterator[float]:
-    network = model.network
-    for parameter in (each for each in network.parameters() if each.ndim == 4):
-        parameter.data = parameter.data.to(memory_format=torch.channels_last)
-    criterion = DualDomainLoss(recipe.ssim_weight)
-    optimizer = torch.optim.Adam(
-        network.parameters(), recipe.learning_rate, (0.9, 0.99), fused=True
-    )
-    warm_up = math.ceil(recipe.steps / 20)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer,
-        lambda step: (
-            min(1, (step + 1) / warm_up) * math.cos(math.pi / 2 * step / recipe.steps) ** 2
-        ),
-    )
-    for step in range(recipe.steps):
-        low, full = model.normalize(torch.from_numpy(sampler.batch()))
-        with torch.autocast("cpu", torch.bfloat16, enabled=recipe.autocast == "bf16"):
-            denoised = network(low)
-        loss = criterion(denoised.float(), full)
-        if not loss.isfinite():
+    plan, folder = read_recipe(Path(recipe)), Path(output)
+    with ExitStack() as stack:
+        stack.enter_context(discreet())
+        team = stack.enter_context(assemble(device))
+        stack.enter_context(torch.random.fork_rng([team.device] if device == "cuda" else []))
+        if plan.batch % team.world:
             raise ToolkitError(
-                f"The loss became {loss.item()} at step {step + 1}.\nLower `learning_rate`."
+                f"A batch of {plan.batch} cannot be shared among {team.world} processes.\n"
+                "Set `batch` to a multiple of their number."
             )
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        yield loss.item()
+        if team.rank == 0:
+            if not (folder / run.STATE).exists():
+                refuse_existing(folder / run.CHECKPOINT)
+            stack.enter_context(owned_folder(folder, run.STATE, run.CHECKPOINT))
+        training, validation = setup.split(data, plan)
+        torch.manual_seed(plan.seed)
+        trainer = _Trainer(plan, training, team, stack.enter_context(setup.teacher(plan, device)))
+        saved = team.from_first(run.load_state(folder, trainer.record) if team.rank == 0 else None)
+        if saved is not None:
+            trainer.resume(*saved)
+        if team.rank == 0:
+            monitor = Monitor(
+                validation, trainer.examples, folder / run.CURVES, trainer.record.step
+            )
+            trainer.monitor = stack.enter_context(closing(monitor))
+        trainer.train(folder, progress if team.rank == 0 else silent)
+    return folder / run.CHECKPOINT
+
+
+class _Trainer:
+    """Only the first process has a `monitor`, and writes."""
+
+    def __init__(
+        self, recipe: Recipe, cases: list[Case], team: Team, teacher: Teacher | None
+    ) -> None:
+        self.recipe, self.team = recipe, team
+        self.model = model = setup.starting_model(recipe).to(team.device).train()
+        for parameter in (each for each in model.parameters() if each.ndim == 4):
+            parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        self.updater = Updater(model.network, recipe)
+        self.examples = Examples(cases, recipe, teacher)
+        self.sampler = PatchSampler(self.examples.draw, recipe, team.rank, team.world)
+        self.monitor: Monitor | None = None
+        self.losses: list[float] = []
+        self.record = run.Record(
+            recipe=recipe,
+            slices=len(self.examples.all),
+            data_sha256=fingerprint(cases),
+            torch=str(torch.__version__),
+            processes=team.world,
+        )
+
+    def resume(self, record: run.Record, state: dict[str, Any]) -> None:
+        self.record, self.losses = record, state["losses"].tolist()
+        self.updater.load_state_dict(state["updater"])
+
+    def train(self, folder: Path, progress: Progress) -> None:
+        recipe, team, model, record = self.recipe, self.team, self.model, self.record
+        network = team.wrap(model.network)
+        criterion = Loss(recipe.loss, recipe.ssim_weight, recipe.ssim_on).to(team.device)
+        started = time.perf_counter() - record.seconds
+        for step in range(record.step, recipe.steps):
+            # For dropout.
+            torch.default_generator.manual_seed(hash((recipe.seed, step, team.rank)))
+            if team.device.type == "cuda":
+                torch.cuda.manual_seed(torch.initial_seed())
+            batch = self.sampler.batch(step, model.spec.channels)
+            low, full = model.normalize(torch.from_numpy(batch).to(team.device))
+            with torch.autocast(team.device.type, torch.bfloat16, recipe.autocast == "bf16"):
+                denoised = network(low)
+            loss = criterion(denoised.float(), full)
+            self.losses.append(team.mean(loss))
+            if not math.isfinite(self.losses[-1]):
+                raise ToolkitError(
+                    f"The loss became {self.losses[-1]} at step {step + 1}.\n"
+                    "Lower `learning_rate`, and train into a new folder."
+                )
+            self.updater.step(loss, step)
+            record.step, recent = step + 1, _mean(self.losses[-LOG_STEPS:])
+            if self.monitor and record.step % LOG_STEPS == 0:
+                self.monitor.note(record.step, loss=recent, learning_rate=self.updater.rate(step))
+            if record.step % recipe.check_every == 0 or record.step == recipe.steps:
+                record.seconds = time.perf_counter() - started
+                self._check(folder, batch[:, 0, 0])
+            scored = [f", {db:.2f} dB" for db in record.validation_psnr_db.values()][-1:]
+            progress("".join([f"Training, loss {recent:.4f}", *scored]), record.step, recipe.steps)
+        if self.monitor:
+            starts = range(0, recipe.steps, LOG_STEPS)
+            record.loss = [_mean(self.losses[i : i + LOG_STEPS]) for i in starts]
+            run.finish(folder, record, Contract(self.updater.result, model.spec))
+
+    def _check(self, folder: Path, patch: Array) -> None:
+        record, psnr_db = self.record, None
+        if self.monitor:
+            result = Contract(self.updater.result, self.model.spec).eval()
+            psnr_db = self.monitor.validate(result, patch, record.step, self.team.device)
+            self.model.train()
+        if (psnr_db := self.team.from_first(psnr_db)) is None:
+            self.updater.observe(_mean(self.losses[-self.recipe.check_every :]))
+        else:
+            record.validation_psnr_db[record.step] = psnr_db
+            self.updater.observe(-psnr_db)
+        if self.monitor:
+            losses = torch.tensor(self.losses, dtype=torch.float64)
+            run.save_state(folder, record, {"updater": self.updater.state_dict(), "losses": losses})
 
 
 def _mean(values: list[float]) -> float:

@@ -1,0 +1,1 @@
+"""Takes every series under a path through a treatment, here or on a cluster, and resumes."""

@@ -1,0 +1,143 @@
+"""One series through one treatment into a draft. The same code runs here and on a worker."""
+
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, VerificationError
+from toolkit.files import mirror
+from toolkit.images.ahead import frames_ahead, mapped_ahead
+from toolkit.images.scan import discreet
+from toolkit.images.stack import Derivation, Frame, Pixels, Skip, Stack, cause
+from toolkit.progress import Progress, silent
+from toolkit.spec import Size, Spec
+
+DRAFT_PREFIX = "draft-"
+
+
+@dataclass
+class Outcome:
+    """A draft folder, or else why there is none. The treatment fills in the rest."""
+
+    draft: Path | None = None
+    skipped: str | None = None
+    error: ToolkitError | None = None
+    notes: set[str] = field(default_factory=set)
+    model: str = ""
+    runtime: str = ""
+    device: str = ""
+    specs: dict[Size, Spec] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    """`run` maps so many images of one size, each (channels, H, W), lazily and in order.
+
+    It sees the stack's values `zero` and `one` as 0 and 1.
+    """
+
+    derivation: Derivation
+    run: Callable[[Iterable[Pixels], int, Size], Iterator[Pixels]]
+    zero: float = 0
+    one: float = 1
+
+
+class Treatment(Protocol):
+    """It must survive pickling."""
+
+    def identity(self, stack: Stack) -> str:
+        """All that decides the result. Raise Skip if the stack is not for this treatment."""
+
+    def start(self, stack: Stack, outcome: Outcome, progress: Progress) -> Step: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Task:
+    """The draft goes into `folder`, where it mirrors `root`."""
+
+    stack: Stack
+    treatment: Treatment
+    identity: str
+    root: Path
+    folder: Path
+
+
+def identity_of(treatment: Treatment, stack: Stack) -> str:
+    return f"{treatment.identity(stack)} {stack.unit} {stack.rescale}"
+
+
+def perform(task: Task, progress: Progress, on_frame: Callable[[int], None]) -> Outcome:
+    """A failure is returned, so that no scheduler logs it, unless it would meet every series."""
+    outcome, stack = Outcome(), task.stack
+    try:
+        with discreet():
+            if identity_of(task.treatment, stack) != task.identity:
+                raise UnavailableError(
+                    "A worker has another model or another toolkit than this machine.\n"
+                    "Install the same on all."
+                )
+            step = task.treatment.start(stack, outcome, progress)
+            # A worker that was given up for dead may still be writing its own.
+            draft = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=task.folder), "output")
+            with ThreadPoolExecutor(1) as reader:
+                results = _results(stack, step, reader, on_frame)
+                stack.write(results, mirror(task.root, draft), step.derivation)
+        outcome.draft = draft
+    except (UnavailableError, VerificationError):
+        raise
+    except Skip as reason:
+        outcome.skipped = str(reason)
+    except ToolkitError as error:
+        outcome.error = ToolkitError(str(error))
+    except Exception as error:  # The disk, memory, or an encoder: the next series may yet succeed.
+        outcome.error = ToolkitError(
+            f"Cannot write the result for {stack.files[0]}: {cause(error)}.\n"
+            "Check the free space and memory, then run the same command again."
+        )
+    return outcome
+
+
+def perform_remotely(task: Task) -> Outcome:
+    """Warnings travel back with the outcome."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ToolkitWarning)
+        outcome = perform(task, silent, lambda count: None)
+    outcome.notes |= {str(each.message) for each in caught if each.category is ToolkitWarning}
+    return outcome
+
+
+def _results(
+    stack: Stack, step: Step, reader: ThreadPoolExecutor, on_frame: Callable[[int], None]
+) -> Iterator[tuple[Frame, NDArray[np.generic]]]:
+    frames, done = stack.frames(), 0
+    waiting: deque[tuple[Frame, Pixels]] = deque()
+
+    def read(_: int) -> tuple[Frame, Pixels]:
+        frame = next(frames)
+        return frame, frame.model_input(step.zero, step.one)
+
+    def inputs(count: int, size: Size) -> Iterator[Pixels]:
+        for each in mapped_ahead(reader, read, range(count), frames_ahead(size)):
+            waiting.append(each)
+            yield each[1]
+
+    for size, count in stack.runs:
+        for after in step.run(inputs(count, size), count, size):
+            frame, before = waiting.popleft()
+            change = after - before
+            if step.one - step.zero != 1:
+                change *= np.float32(step.one - step.zero)
+            yield frame, frame.changed(change)
+            on_frame(done := done + 1)
+    # A format may find its damage only after the last frame.
+    next(frames, None)

@@ -1,0 +1,1 @@
+"""Noise added to clean images: low-dose CT, and simpler kinds for other images."""

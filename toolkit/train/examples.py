@@ -1,0 +1,97 @@
+"""Whole training slices: real pairs, simulated ones and drawn ones."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from toolkit.errors import ToolkitError
+from toolkit.images import scenes
+from toolkit.images.cases import Case, Sample
+from toolkit.images.phantom import FLOOR_HU
+from toolkit.simulation import ct
+from toolkit.simulation.noises import add_noise
+from toolkit.train.recipe import Recipe
+
+Array = NDArray[np.float32]
+Teacher = Callable[[Array], Array]
+
+READ_SLICES = 256
+SMOOTHING_PIXELS = (0.4, 0.9)
+DRAWN_SIDE = 256
+# Sparse like a phantom, and now and then as busy as a body.
+DRAWN_PIXELS_EACH = (600, 8000)
+DRAWN_NOISE_HU = (3, 80)
+
+
+class Examples:
+    """Makes (2, H, W): a noisy slice and its target. The generator decides everything."""
+
+    def __init__(self, cases: Sequence[Case], recipe: Recipe, teacher: Teacher | None) -> None:
+        self.recipe, self.teacher = recipe, teacher
+        self.all = [(case, i) for case in cases for i in range(case.count)]
+        self.paired = [(case, i) for case, i in self.all if case.paired]
+        self.simulated_share = 1 - len(self.paired) / len(self.all)
+        if recipe.simulated_share is not None:
+            self.simulated_share = recipe.simulated_share
+        if not self.paired and self.simulated_share < 1:
+            raise ToolkitError(
+                "The recipe asks for real pairs, but the data has none.\n"
+                "Remove `simulated_share`, or see docs/training.md for how pairs are laid out."
+            )
+        self._read = functools.lru_cache(READ_SLICES)(lambda case, i: case.read(i))
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        recipe = self.recipe
+        if rng.random() < recipe.drawn_share:
+            return self._drawn(rng)
+        simulated = rng.random() < self.simulated_share
+        places = self.all if simulated else self.paired
+        if recipe.shares:
+            parts = [[place for place in places if place[0].is_(name)] for name in recipe.include]
+            shares = np.multiply(recipe.shares, [bool(part) for part in parts])
+            places = parts[rng.choice(len(parts), p=shares / shares.sum())]
+        sample: Sample = self._read(*places[rng.integers(len(places))])
+        images = np.stack([sample.full] if simulated else [sample.low, sample.full])
+        if rng.random() < recipe.smoothed_share:
+            images = ndimage.gaussian_filter(
+                images.clip(FLOOR_HU), rng.uniform(*SMOOTHING_PIXELS), axes=(1, 2)
+            )
+        if simulated:
+            images = self.degrade(images[0], sample.pixel_mm, rng)
+        if recipe.crop is not None:
+            top, left = (max(side - recipe.crop, 0) // 2 for side in images.shape[1:])
+            images = images[:, top : top + recipe.crop, left : left + recipe.crop]
+        if self.teacher is not None:
+            images[1] += recipe.teacher_share * (self.teacher(images[0]) - images[1])
+        return images
+
+    def degrade(self, clean: Array, pixel_mm: float, rng: np.random.Generator) -> Array:
+        recipe = self.recipe
+        if (zoom := _log_uniform(recipe.zoom, rng)) != 1:
+            clean, pixel_mm = ndimage.zoom(clean, zoom, order=3, mode="reflect"), pixel_mm / zoom
+        if recipe.unit == "none":
+            kind = recipe.noise[rng.integers(len(recipe.noise))]
+            return np.stack([add_noise(clean, kind, rng.uniform(*recipe.sigma), rng), clean])
+        scanner = ct.Scanner(clean, pixel_mm)
+        kernel = scanner.own_kernel() or ct.KERNELS["smooth"]
+        return np.stack([scanner.at_dose(_log_uniform(recipe.dose, rng), kernel, rng), clean])
+
+    def _drawn(self, rng: np.random.Generator) -> Array:
+        """They teach that hard edges and flat areas are not noise. Half have none at all."""
+        side = max(DRAWN_SIDE, self.recipe.patch)
+        kind = scenes.BODY[0], int(_log_uniform(DRAWN_PIXELS_EACH, rng)), side // 2
+        clean = scenes.draw(side, side, rng.uniform(-120, 100), kind, rng)
+        if rng.random() < 0.4:
+            clean = scenes.blurred(clean, rng.uniform(0.2, 0.8))
+        noise = scenes.grain(side, side, rng) * _log_uniform(DRAWN_NOISE_HU, rng) * rng.integers(2)
+        # A full dose holds this share of a low dose's noise.
+        kept = _log_uniform(self.recipe.dose, rng)
+        return np.array([clean + noise, clean + kept * noise], np.float32).clip(FLOOR_HU)
+
+
+def _log_uniform(ends: tuple[float, float], rng: np.random.Generator) -> float:
+    low, high = ends
+    return float(low * (high / low) ** rng.random())
