@@ -1,20 +1,27 @@
 import json
+import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import pywt
 import torch
+from PIL import Image
 from skimage.metrics import structural_similarity
 
 import toolkit
 from toolkit import ToolkitError
-from toolkit.images.pairs import read_pairs
 from toolkit.images.phantom import phantom
-from toolkit.models import resolve
-from toolkit.train.losses import DualDomainLoss
-from toolkit.train.patches import PatchSampler
+from toolkit.models import SHIPPED, WEIGHTS, resolve
+from toolkit.networks import NETWORKS
+from toolkit.train.losses import Loss
+from toolkit.train.optimizer import Updater
+from toolkit.train.patches import POOL_SLICES, PatchSampler
 from toolkit.train.recipe import Recipe, read_recipe
+from toolkit.train.setup import starting_model
 
 RECIPE = """
 network = "waveletdfds"
@@ -23,7 +30,7 @@ patch = 32
 learning_rate = 5e-3
 exclude = ["held_out"]
 {extra}
-arguments = {{ nc = 1, nt = 1, width = 8, heads = 2 }}
+arguments = {{ nc = 1, nt = 1, width = 12, heads = 2 }}
 """
 
 
@@ -37,10 +44,10 @@ def pairs(tmp_path):
     return folder
 
 
-def train(pairs, name, steps=3, extra="", encoding="utf-8"):
+def train(pairs, name, steps=3, extra="", encoding="utf-8", **options):
     recipe = pairs.with_name("recipe.toml")
     recipe.write_text(RECIPE.format(steps=steps, extra=extra), encoding, newline="\r\n")
-    return toolkit.train_model(recipe, pairs, pairs.with_name(name))
+    return toolkit.train_model(recipe, pairs, pairs.with_name(name), **options)
 
 
 def test_training_gives_a_checkpoint_that_denoises(pairs):
@@ -64,7 +71,7 @@ def test_a_seed_decides_the_weights_however_the_recipe_was_saved(pairs):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ("bacth = 3", "unknown field `bacth`"),
+        ("bacth = 3", "unknown field `bacth`.\nDid you mean `batch`"),
         ("batch = 0", "batch"),
         ("range = [5, 1]", "LO below HI"),
         ("batch = ", "not a valid recipe"),
@@ -77,35 +84,175 @@ def test_a_bad_recipe_is_named_and_leaves_no_run(pairs, extra, message):
     assert sorted(path.name for path in pairs.parent.iterdir()) == ["pairs", "recipe.toml"]
 
 
-def test_bad_pairs_are_named(tmp_path):
-    path, good = tmp_path / "p.npz", np.zeros((1, 32, 32))
-    for arrays, message in [
-        ({"low": good}, "not a pair file"),
-        ({"low": good, "full": good[:, 1:]}, r"full \(1, 31, 32\)"),
-        ({"low": good, "full": good + np.nan}, "NaN"),
-    ]:
-        np.savez(path, **arrays)
-        with pytest.raises(ToolkitError, match=message):
-            read_pairs(path)
-
-
-def test_augmentation_keeps_low_and_full_aligned(tmp_path):
-    images = phantom((2, 1, 64, 64))[:, 0]
-    np.savez(tmp_path / "p.npz", low=images, full=images)
+def test_augmentation_keeps_low_and_full_aligned():
+    image = phantom((1, 1, 64, 64))[0, 0]
     recipe = Recipe(network="", steps=1, batch=32, patch=16, gain_share=0.5, shift_share=0.5)
-    low, full = PatchSampler(read_pairs(tmp_path), recipe).batch()
+    low, full = PatchSampler(lambda rng: np.stack([image, image]), recipe).batch(0)
     assert low.shape == (32, 1, 16, 16) and (low == full).all()
 
 
-def test_the_loss_is_l1_plus_ssim_on_the_ll_band():
+def test_the_pool_is_bounded_and_renewed():
+    drawn = []
+
+    def draw(rng):
+        drawn.append(rng.random())
+        return np.zeros((2, 16, 16), np.float32)
+
+    sampler = PatchSampler(draw, Recipe(network="", steps=1, patch=16, patches_per_slice=4))
+    for step in range(200):
+        sampler.batch(step)
+    assert len(sampler.pool) <= POOL_SLICES and 350 < len(set(drawn)) == len(drawn) < 550
+
+
+@pytest.mark.parametrize("domain", ["wavelet", "image"])
+def test_the_loss_is_l1_plus_ssim(domain):
     a, b = np.random.default_rng(0).random((2, 32, 48), np.float32)
-    ssim = structural_similarity(*(pywt.dwt2(x, "haar")[0] / 2 for x in (a, b)), data_range=1)
-    loss = DualDomainLoss(0.05)(*(torch.from_numpy(x)[None, None] for x in (a, b)))
+    compared = (pywt.dwt2(x, "haar")[0] / 2 if domain == "wavelet" else x for x in (a, b))
+    ssim = structural_similarity(*compared, data_range=1)
+    loss = Loss("l1", 0.05, domain)(*(torch.from_numpy(x)[None, None] for x in (a, b)))
     assert loss.item() == pytest.approx(np.abs(a - b).mean() + 0.05 * (1 - ssim), rel=1e-5)
 
 
-def test_the_shipped_recipe_describes_the_shipped_model_and_excludes_the_test_patient():
-    recipe = read_recipe(Path(__file__).parents[1] / "train/ct-dfds.toml")
-    spec = resolve("ct-dfds").spec
-    assert "L192" in recipe.exclude
+def test_the_rate_is_cut_at_milestones_and_on_a_plateau():
+    def updater(**keys):
+        return Updater(torch.nn.Linear(1, 1), Recipe(network="", steps=9, learning_rate=1, **keys))
+
+    stepped = updater(schedule="steps", milestones=(3,), cut=0.5)
+    assert [stepped.rate(step) for step in (2, 3)] == [1, 0.5]
+    plateau, rates = updater(schedule="plateau", patience=2), []
+    for loss in 5, 4, 4, 3, 3, 3, 2:
+        plateau.observe(loss)
+        rates.append(plateau.rate(0))
+    assert rates == [1, 1, 1, 1, 1, 0.1, 0.1]
+
+
+RICH = """
+check_every = 4
+average = 0.9
+optimizer = "muon"
+schedule = "plateau"
+patience = 1
+simulated_share = 0.5
+drawn_share = 0.2
+smoothed_share = 0.3
+patches_per_slice = 2
+validation = ["b"]
+"""
+
+
+def weights(checkpoint):
+    return resolve(checkpoint).spec.weights_sha256
+
+
+@pytest.fixture
+def two_patients(pairs):
+    full = np.linspace(100, -100, 64) * np.ones((2, 64, 1))
+    np.savez(pairs / "b.npz", full=full, low=np.random.default_rng(1).normal(full, 40))
+    return pairs
+
+
+def test_a_killed_and_resumed_run_equals_an_unbroken_one(two_patients):
+    pairs = two_patients
+    unbroken, broken = train(pairs, "unbroken", 14, RICH), pairs.with_name("broken")
+    script = (
+        "import os, sys, toolkit\n"
+        "kill = lambda what, done, total: done == 10 and os.kill(os.getpid(), 9)\n"
+        "toolkit.train_model(*sys.argv[1:], progress=kill)"
+    )
+    command = [sys.executable, "-c", script, pairs.with_name("recipe.toml"), pairs, broken]
+    assert subprocess.run(command, check=False).returncode == -9
+    assert not (broken / "model.safetensors").exists()
+    with pytest.raises(ToolkitError, match="unfinished run with another `steps`"):
+        train(pairs, "broken", 15, RICH)
+    steps = []
+    resumed = train(
+        pairs, "broken", 14, RICH, progress=lambda what, done, total: steps.append(done)
+    )
+    assert steps[0] == 9 and weights(resumed) == weights(unbroken)
+    a, b = (json.loads(path.with_name("run.json").read_text()) for path in (unbroken, resumed))
+    assert a | {"seconds": 0} == b | {"seconds": 0} and len(a["validation_psnr_db"]) == 4
+    events = b"".join(path.read_bytes() for path in (broken / "tensorboard").iterdir())
+    assert b"validation_psnr_db" in events and b"PNG" in events
+    with pytest.raises(ToolkitError, match="already exists"):
+        train(pairs, "broken", 14, RICH)
+    assert resumed.exists()
+
+
+def test_two_processes_train_as_one_does(two_patients):
+    pairs = two_patients
+    alone = train(pairs, "alone", 6, "check_every = 4\nvalidation = ['b']")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "toolkit", "train"]
+    command += [pairs.with_name("recipe.toml"), "--data", pairs, "-o", pairs.with_name("together")]
+    local = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=local, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    together = pairs.with_name("together") / "model.safetensors"
+    a, b = (json.loads(path.with_name("run.json").read_text()) for path in (alone, together))
+    assert b["processes"] == 2 and b["loss"] == pytest.approx(a["loss"], rel=1e-4)
+    assert b["validation_psnr_db"] == pytest.approx(a["validation_psnr_db"], abs=0.005)
+
+
+def test_fine_tuning_starts_from_a_model_and_a_student_follows_its_teacher(pairs):
+    first = train(pairs, "first", 150)
+    tuned = train(pairs, "tuned", 20, f"init = '{first}'")
+    a, b = (
+        toolkit.evaluate(m, pairs / "a.npz", runtime="torch")[1].gain_db for m in (first, tuned)
+    )
+    assert b.mean > a.mean / 2 > 1
+    with pytest.raises(ToolkitError, match="another `normalize`"):
+        train(pairs, "other", 1, f"init = '{first}'\nnormalize = [0, 100]")
+    # These pairs alone would teach it to change nothing.
+    noisy = np.load(pairs / "a.npz")["low"]
+    np.savez(pairs / "a.npz", low=noisy, full=noisy)
+    student = train(pairs, "student", 150, f"teacher = '{first}'")
+    taught, learnt = (toolkit.load(m, runtime="torch")(noisy) for m in (first, student))
+    assert (learnt - taught).std() < 0.7 * (noisy - taught).std()
+
+
+def test_clean_pictures_alone_train_a_model_without_a_unit(tmp_path):
+    (tmp_path / "pictures").mkdir()
+    Image.fromarray(np.tile(np.arange(64, 192, 2, np.uint8), (64, 1))).save(
+        tmp_path / "pictures/a.png"
+    )
+    checkpoint = train(tmp_path / "pictures", "run", 200, "unit = 'none'\nsigma = [20, 30]")
+    rows = toolkit.evaluate(checkpoint, tmp_path / "pictures", sigma=25, runtime="torch")
+    assert resolve(checkpoint).spec.unit is None and rows[1].gain_db.mean > 3
+
+
+RECIPES = Path(__file__).parents[1] / "train"
+
+
+def test_every_network_has_a_recipe():
+    assert {read_recipe(path).network for path in RECIPES.rglob("*.toml")} == set(NETWORKS)
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*/*.toml")), ids=lambda path: path.stem)
+def test_a_published_recipe_takes_a_step(path):
+    recipe = read_recipe(path)
+    if "transct" in recipe.network or (recipe.network == "waveletdfds" and "head" not in path.stem):
+        with torch.device("meta"):
+            assert starting_model(recipe).spec.range == recipe.range
+        return
+    model = starting_model(recipe)
+    before = [each.clone() for each in model.parameters()]
+    low, full = torch.rand(2, 2, model.spec.channels, 32, 32)
+    loss = Loss(recipe.loss, recipe.ssim_weight, recipe.ssim_on)(model.network(low), full)
+    Updater(model.network, recipe).step(loss, 0)
+    assert all(each.isfinite().all() for each in model.parameters())
+    assert any((a != b).any() for a, b in zip(before, model.parameters(), strict=True))
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_model_matches_its_recipe_and_card(name):
+    recipe, spec = read_recipe(RECIPES / f"{name}.toml"), resolve(name).spec
+    assert "L192" in recipe.exclude or recipe.unit == "none"
     assert (recipe.arguments, recipe.range) == (spec.arguments, spec.range)
+    assert spec.weights_sha256 in (WEIGHTS / f"{name}.md").read_text()
+
+
+def test_the_shipped_weights_fit_in_8_mb():
+    assert sum(path.stat().st_size for path in WEIGHTS.iterdir()) < 8e6

@@ -101,7 +101,7 @@ def check_aligned(case: Case) -> None:
         ]
         # Noise averages out over blocks; other anatomy or another scale does not.
         if _mean_square(_blocks(low - full)) > 0.05 * float(_blocks(full).var()) + 0.5 * own:
-            faults.append("the two differ by more than noise")
+            faults.insert(0, "the two differ by more than noise")
         if faults:
             raise ToolkitError(
                 f"Slice {index} of {case.name} is not aligned with its partner: {faults[0]}.\n"

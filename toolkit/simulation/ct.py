@@ -18,22 +18,22 @@ from toolkit.spec import PADDING_BELOW_HU
 WATER_PER_MM = 0.0192
 VIEWS, BIN_MM, MOST_BINS = 576, 0.55, 4096
 # The reference scanner, fitted to the 3 mm pairs of the Mayo training patients.
-PHOTONS = 8.5e5
+PHOTONS = 1.09e6
 """In a ray through the centre, at the full dose, for a patient of `REFERENCE_ATTENUATION`."""
 REFERENCE_ATTENUATION = 6.5
 MODULATION = 0.5
 """The tube current follows this power of a view's attenuation."""
 BOWTIE_MM = 200
-ELECTRONIC_PHOTONS = 4
+ELECTRONIC_PHOTONS = 13.5
 # Scanners filter the rays behind metal, which would otherwise drown the image.
-FEWEST_PHOTONS = 20
+FEWEST_PHOTONS = 25
 
 PATCH, FEWEST_PATCHES = 24, 8
 SOFT_TISSUE_HU = (-200, 200)
 # Below so many cycles per pixel, even a flat patch holds more anatomy than noise.
 LOWEST_MEASURED = 0.17
-# The flattest patches are also the quietest. This is fitted to the same pairs.
-FLAT_GAIN = 1.35
+# The flattest patches are also the quietest. This is measured on noise of a known level.
+FLAT_GAIN = 1.18
 # A slice with less of the reference scanner's noise than this was drawn, not scanned.
 QUIETEST = 0.01
 
