@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import toolkit
-from helpers import cli, write_ct
+from helpers import cli, max_error, reference, write_ct
 from toolkit import IncompleteError, ToolkitError
 from toolkit.jobs import ledger
 
@@ -198,3 +198,19 @@ def test_two_workers_give_the_same_pixels_also_when_one_dies(study, tiny_fixed, 
         here, there = (toolkit.read(tmp_path / side / series).pixels for side in ("here", "there"))
         assert np.array_equal(here, there)
     assert len(listing(tmp_path / ".there.toolkit")) == 3
+
+
+def test_a_folder_of_many_sizes_shares_one_graph(tmp_path, tiny):
+    images = [PIXELS[0, 0, : 30 + i] for i in range(6)]
+    for i, image in enumerate(images):
+        write_ct(tmp_path / f"in/{i}", image, SeriesInstanceUID=f"1.{i}")
+    steps = []
+    toolkit.denoise(
+        tmp_path / "in", tmp_path / "out", model=tiny, progress=lambda *s: steps.append(s[0])
+    )
+    assert [step for step in steps if "Optimising" in step] == [
+        "Optimising and verifying tiny.safetensors for any size"
+    ]
+    for i, image in enumerate(images):
+        expected = reference(tiny, image[None, None].astype(np.float32))
+        assert max_error(toolkit.read(tmp_path / f"out/{i}").pixels, expected) < 0.51

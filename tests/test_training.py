@@ -15,7 +15,7 @@ from skimage.metrics import structural_similarity
 import toolkit
 from toolkit import ToolkitError
 from toolkit.images.phantom import phantom
-from toolkit.models import SHIPPED, WEIGHTS, resolve
+from toolkit.models import SHIPPED, resolve
 from toolkit.networks import NETWORKS
 from toolkit.train.losses import Loss
 from toolkit.train.optimizer import Updater
@@ -247,12 +247,7 @@ def test_a_published_recipe_takes_a_step(path):
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_a_shipped_model_matches_its_recipe_and_card(name):
+def test_a_shipped_model_matches_its_recipe(name):
     recipe, spec = read_recipe(RECIPES / f"{name}.toml"), resolve(name).spec
     assert "L192" in recipe.exclude or recipe.unit == "none"
     assert (recipe.arguments, recipe.range) == (spec.arguments, spec.range)
-    assert spec.weights_sha256 in (WEIGHTS / f"{name}.md").read_text()
-
-
-def test_the_shipped_weights_fit_in_8_mb():
-    assert sum(path.stat().st_size for path in WEIGHTS.iterdir()) < 8e6

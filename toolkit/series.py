@@ -1,5 +1,6 @@
 """Denoises the images under a path, with a few slices in memory at a time."""
 
+import math
 import threading
 import uuid
 from collections import OrderedDict
@@ -28,6 +29,7 @@ from toolkit.networks import BASELINES
 from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
 from toolkit.spec import PADDING_BELOW_HU, Size, Spec
+from toolkit.verification import any_size
 
 UNDECLARED_PADDING = (
     "The corners look like padding, but no PixelPaddingValue declares it. Pixels below "
@@ -37,6 +39,8 @@ DENOISED_BEFORE = "The input was already denoised by toolkit; a second pass remo
 # Air, or the padding below it, and tissue above water.
 LIKE_HU = (-3100, -900), (100, 32767)
 LOADED_JOBS = 2
+# With more sizes than this in a job, a series of fewer pixels is not worth a graph of its own.
+FEW_SIZES, FEW_PIXELS = 4, 2**22
 
 
 def denoise(
@@ -95,11 +99,13 @@ class _Denoising:
     runtime: str | None
     device: str | None
     request: Request
+    sizes: dict[str, set[Size]] = field(default_factory=dict)
     job: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def identity(self, stack: Stack) -> str:
         model = self._resolve(stack)
         _check_suits(model, stack)
+        self.sizes.setdefault(model.name, set()).update(size for size, _ in stack.runs)
         return f"{__version__} {model.spec.to_json()} {self.request} {own_code(self.model)}"
 
     def start(self, stack: Stack, outcome: Outcome, progress: Progress) -> Step:
@@ -152,15 +158,29 @@ class _Denoising:
     def _load(self, stack: Stack, progress: Progress) -> Denoiser:
         with _loading:
             model, denoisers = self._resolve(stack), self._mine().denoisers
-            if model.name not in denoisers:
+            key = model.name, self._takes_any_size(model, stack)
+            if key not in denoisers:
                 try:
-                    denoisers[model.name] = Denoiser(
+                    model = any_size(model, progress) if key[1] else model
+                    denoisers[key] = Denoiser(
                         model, self.runtime, self.device, progress, self.request
                     )
                 except ToolkitError as error:
-                    # It would meet every series.
-                    raise UnavailableError(str(error)) from error
-            return denoisers[model.name]
+                    # It would meet every series, so it must not pass for the fault of one.
+                    if type(error) is ToolkitError:
+                        raise UnavailableError(str(error)) from error
+                    raise
+            return denoisers[key]
+
+    def _takes_any_size(self, model: Model, stack: Stack) -> bool:
+        """In a folder of radiographs each has its own size, and would wait for its own graph."""
+        pixels = sum(math.prod(size) * count for size, count in stack.runs)
+        usual = self.runtime in (None, "openvino", "onnxruntime") and self.device in (None, "cpu")
+        built_in = model.kind == "module" and model.fingerprint and model.spec.size is None
+        many = len(self.sizes[model.name]) > FEW_SIZES
+        return bool(
+            many and pixels < FEW_PIXELS and usual and built_in and not self.request.reduces
+        )
 
 
 def _check_suits(model: Model, stack: Stack) -> None:

@@ -3,10 +3,14 @@
 from typing import Unpack
 
 from toolkit import parity
+from toolkit.budget import Request
 from toolkit.denoiser import Denoiser
 from toolkit.errors import ToolkitError
+from toolkit.export import programs
+from toolkit.export.building import build
 from toolkit.export.cases import Slices, read_slices, verification_cases
 from toolkit.export.runners import cpu_runners, reference_of
+from toolkit.export.target import Target
 from toolkit.files import PathLike
 from toolkit.models import Model, Source, resolve
 from toolkit.networks.options import Options
@@ -40,6 +44,18 @@ def verify(
             "Verify against the checkpoint, or an ONNX file in fp32."
         )
     return check(exported, original, read_slices(data, exported.spec), progress)
+
+
+def any_size(model: Model, progress: Progress) -> Model:
+    """`model` as one verified graph for every size. It is slower than one made for a size."""
+    target = Target(None, None, for_cpu=False)
+    name = programs.entry_name(model, target, Request(), "any size")
+    if (entry := programs.recall(name, model, target)) is None:
+        progress(f"Optimising and verifying {model.name} for any size", 0, None)
+        graph, spec = entry = build(model, model.spec, target)
+        check(Model(model.name, "onnx", spec, None, graph), model, Slices(), progress)
+        programs.remember(name, graph, spec)
+    return Model(model.name, "onnx", entry[1], None, entry[0])
 
 
 def check(exported: Model, original: Model, slices: Slices, progress: Progress) -> Verification:

@@ -7,7 +7,7 @@ def command() -> None:
     """List the shipped models, the networks and the baselines."""
     shipped = toolkit.list_models()
     rows = [
-        (m.name, m.summary, f"{m.spec.range[0]:g} to {m.spec.range[1]:g} {m.spec.unit}")
+        (m.name, m.summary, "{:g} to {:g} HU".format(*m.spec.range) if m.spec.unit else "0 to 1")
         for m in shipped
     ]
     table(("Model", "What it is", "Range"), (), rows)

@@ -112,7 +112,7 @@ def scan(
                     found.stacks.append((units or Units()).apply(stack))
                 elif name.endswith(dicom_header.SUFFIXES) or dicom_header.starts_like_dicom(start):
                     dicom.add(file, start)
-                elif not start and not file.suffix[1:].isalpha():
+                elif not start and name[-1].isdigit():
                     dicom.add(file, start)  # A slice whose copy never began.
                 else:
                     raise Skip("not an image format that toolkit reads")
