@@ -89,6 +89,14 @@ def test_pixels_outside_the_range_pass_through():
     assert (output[~outside] != image[~outside]).mean() > 0.99
 
 
+@pytest.mark.parametrize("model", ["ct-dfds", "ct-fast"])
+def test_a_ct_model_leaves_hard_edges_without_noise_alone(model):
+    y, x = np.mgrid[-64:64, -64:64]
+    levels = np.array([1300, 45, -100, -1000], np.float32)
+    image = levels[np.digitize(np.hypot(y, 0.8 * x), [12, 36, 48])][None, None]
+    assert np.sqrt(np.mean((reference(model, image) - image) ** 2)) < 2
+
+
 @pytest.mark.parametrize("padding_hu", [-1500, -2000, -32768])
 def test_padding_leaves_no_rim_on_tissue_at_the_edge_of_the_field(padding_hu):
     y, x = np.mgrid[-64:64, -64:64]

@@ -32,11 +32,18 @@ def objections(tool, *files):
     return {line for line in done.stderr.splitlines() if line.startswith(("Error", "Warning"))}
 
 
-def test_ct_dfds_lifts_the_test_patient_to_34_db(data):
-    before, after = toolkit.evaluate("ct-dfds", data / "ct_pairs/L192.npz")
-    assert round(before.scores.psnr_db, 2) == 29.24
-    assert after.scores.psnr_db >= 34.0
-    assert after.scores.ssim > before.scores.ssim
+def test_the_ct_models_lift_the_test_patient_as_their_cards_say(data):
+    rows = toolkit.evaluate(["ct-dfds", "ct-fast"], data / "ct_pairs/L192.npz")
+    assert [round(row.scores.psnr_db, 2) for row in rows] == [29.24, 34.30, 34.16]
+    assert all(row.scores.ssim > 0.91 for row in rows[1:])
+
+
+def test_general_beats_bm3d_on_a_picture_that_it_has_not_seen(data, tmp_path):
+    pytest.importorskip("bm3d")
+    cells = toolkit.read(next((data / "microscopy/human_ht29").glob("*d0.tif"))).pixels
+    np.save(tmp_path / "cells.npy", cells[0, 0, :128, :128] / 255)
+    told = {"range": (0, 1), "arguments": {"sigma": 25 / 255}}
+    assert toolkit.evaluate(["bm3d", "general"], tmp_path, sigma=25, **told)[2].lead_db.mean > 0.5
 
 
 @needs("int8")
