@@ -86,7 +86,7 @@ def evaluate(
             denoisers.append(stack.enter_context(denoiser))
         unit = _shared_unit(denoisers, wish)
         scorer = _Scorer(denoisers, unit, window or (ABDOMEN_WINDOW if unit else (0, 1)), lpips)
-        cases = _scorable(find_cases(data, unit), wish)
+        cases = _scorable(find_cases(data, unit, may_be_offset=True), wish)
         tables = [np.array([*scorer.each_slice(case, wish, progress)]) for case in cases]
     names = [NO_MODEL] + [
         str(source) if isinstance(source, str | os.PathLike) else denoiser.name

@@ -35,8 +35,13 @@ def find_cases(
     unit: str | None,
     include: Collection[str] = (),
     exclude: Collection[str] = (),
+    *,
+    may_be_offset: bool = False,
 ) -> list[Case]:
-    """`data` is a file or folder, or a noisy and a clean one. Images without a unit get 0 to 1."""
+    """`data` is a file or folder, or a noisy and a clean one. Images without a unit get 0 to 1.
+
+    An offset between the two sides of a pair would be learnt, but can be scored.
+    """
     roots = [Path(data)] if isinstance(data, str | os.PathLike) else [Path(each) for each in data]
     if not 1 <= len(roots) <= 2:
         raise ToolkitError(
@@ -70,7 +75,7 @@ def find_cases(
     if len(partners) < len(found) - len(clean):
         raise ToolkitError("Two noisy series have the same clean partner.\nLeave one of them out.")
     cases += [_case(each, partners.get(each)) for each in clean]
-    return [_checked(case) for case in cases]
+    return [_checked(case, may_be_offset) for case in cases]
 
 
 def _is_noisy(stack: Stack, name: str) -> bool:
@@ -145,9 +150,9 @@ def _case(clean: _Found, noisy: _Found | None) -> Case:
     return Case(clean.name, stack.count * stack.channels, noisy is not None, frozenset(marks), read)
 
 
-def _checked(case: Case) -> Case:
+def _checked(case: Case, may_be_offset: bool) -> Case:
     if case.paired:
-        pairs.check_aligned(case)
+        pairs.check_aligned(case, may_be_offset=may_be_offset)
     middle = case.read(case.count // 2).full
     marks = {hashlib.sha256(middle.tobytes()).hexdigest(), *MAYO_PATIENT.findall(case.name)}
     return replace(case, marks=case.marks | marks)

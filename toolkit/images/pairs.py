@@ -79,7 +79,7 @@ def read_archive(file: Path, name: str, unit: str | None) -> Case:
     return Case(name[: -len(file.suffix)], full.shape[0], low is not None, frozenset(), read)
 
 
-def check_aligned(case: Case) -> None:
+def check_aligned(case: Case, *, may_be_offset: bool) -> None:
     """At both ends and in the middle, no shift, flip or neighbour may fit better."""
     for index in sorted({0, case.count // 2, case.count - 1}):
         sample = case.read(index)
@@ -100,7 +100,11 @@ def check_aligned(case: Case) -> None:
             if _mean_square(low - other) < BETTER * own
         ]
         # Noise averages out over blocks; other anatomy or another scale does not.
-        if _mean_square(_blocks(low - full)) > 0.05 * float(_blocks(full).var()) + 0.5 * own:
+        gap = _blocks(low - full)
+        if (
+            _mean_square(gap - may_be_offset * gap.mean())
+            > 0.05 * float(_blocks(full).var()) + 0.5 * own
+        ):
             faults.insert(0, "the two differ by more than noise")
         if faults:
             raise ToolkitError(
