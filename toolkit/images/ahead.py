@@ -1,4 +1,4 @@
-"""Reading ahead and writing behind, with a bounded number of frames in memory."""
+"""Reading ahead, with a bounded number of frames in memory."""
 
 import math
 from collections import deque

@@ -46,6 +46,7 @@ class Series(Stack):
             unit="HU" if first.modality == "CT" else None,
             modality=first.modality,
             inverted=first.inverted,
+            compressed=first.syntax.is_compressed or first.syntax.is_deflated,
             denoised_before=any(header.kind.denoised for header in headers),
         )
 

@@ -45,6 +45,6 @@ def open_stack(path: Path) -> Stack:
         denoised_before=spare[0] == STAMP,
         offsets=range(first, first + count * length, length),
         dtype=dtype,
-        zipped=zipped,
+        compressed=zipped,
         stamps={} if spare[0] else {spare[1]: STAMP},
     )

@@ -28,14 +28,13 @@ class RawStack(Stack):
     offsets: Sequence[int]
     dtype: np.dtype[Any]
     interleaved: bool = False
-    zipped: bool = False
     highest: int | None = None
     stamps: dict[int | None, bytes] = field(default_factory=dict)
 
     def _frames(self, start: int) -> Iterator[Frame]:
         size = self.runs[0][0]
         length = self.channels * math.prod(size) * self.dtype.itemsize
-        with opened(self.files[0], "rb", zipped=self.zipped) as file:
+        with opened(self.files[0], "rb", zipped=self.compressed) as file:
             for offset in self.offsets[start:]:
                 file.seek(offset)
                 if len(content := file.read(length)) < length:
@@ -46,15 +45,15 @@ class RawStack(Stack):
                 else:
                     stored = flat.reshape(-1, *size)
                 yield Frame(stored, *self.rescale, limits=limits_up_to(self.highest, stored))
-            if self.zipped:
+            if self.compressed:
                 file.read(1)  # Checks the CRC.
 
     def write(self, results: Results, place: Place, derivation: Derivation) -> None:
         stamps = self.stamps if derivation.denoised else {}
         path = self.files[0]
         with (
-            opened(path, "rb", zipped=self.zipped) as source,
-            opened(place(path), "xb", zipped=self.zipped) as target,
+            opened(path, "rb", zipped=self.compressed) as source,
+            opened(place(path), "xb", zipped=self.compressed) as target,
         ):
 
             def replace(offset: int, content: bytes) -> None:

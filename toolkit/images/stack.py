@@ -128,6 +128,7 @@ class Stack(ABC):
     modality: str = ""
     inverted: bool = False
     denoised_before: bool = False
+    compressed: bool = False
     pixel_mm: float | None = None
     rescale: tuple[float, float] = (1, 0)
 

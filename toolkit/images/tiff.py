@@ -90,7 +90,7 @@ def open_stack(path: Path) -> Stack:
         tail.seek(-len(STAMP), os.SEEK_END)
         facts["denoised_before"] = tail.read() == STAMP
     if None in offsets or any(a + first.nbytes > b for a, b in pairwise(offsets)):
-        return _Encoded(**facts)
+        return _Encoded(**facts, compressed=True)
     # No tag can be added without moving the others, so the stamp follows the last byte in use.
     return RawStack(
         **facts, offsets=offsets, dtype=dtype, interleaved=interleaved, stamps={None: STAMP}

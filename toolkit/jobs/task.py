@@ -127,7 +127,9 @@ def _results(
         return frame, frame.model_input(step.zero, step.one)
 
     def inputs(count: int, size: Size) -> Iterator[Pixels]:
-        for each in mapped_ahead(reader, read, range(count), frames_ahead(size)):
+        ahead = mapped_ahead(reader, read, range(count), frames_ahead(size))
+        # Where there is nothing to decode, handing frames over costs more than it hides.
+        for each in ahead if stack.compressed else map(read, range(count)):
             waiting.append(each)
             yield each[1]
 

@@ -16,6 +16,8 @@ from toolkit.runtimes.schedule import Schedule, Step, thread_count
 from toolkit.spec import GROUPS, HALVES, INPUT, Precision, Shape, Spec
 
 _core = ov.Core()
+# Its bindings set NumPy up on first use, and deadlock if two threads do that at once.
+_ = ov.Tensor(np.zeros(1, np.float32)).data
 
 
 def check(device: str) -> str:
