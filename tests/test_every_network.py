@@ -100,7 +100,7 @@ def test_it_trains_and_its_checkpoint_loads(tmp_path, name):
     lines = [f"{key} = {json.dumps(value)}" for key, value in recipe.items() if key != "arguments"]
     lines += [f"arguments.{key} = {json.dumps(value)}" for key, value in arguments.items()]
     (tmp_path / "recipe.toml").write_text("\n".join(lines))
-    low, full = (phantom((2, 1, 48, 48), seed)[:, 0] for seed in (1, 2))
-    np.savez(tmp_path / "pairs.npz", low=low, full=full)
+    low = phantom((2, 1, 48, 48), 1)[:, 0]
+    np.savez(tmp_path / "pairs.npz", low=low, full=np.random.default_rng(0).normal(low, 10))
     saved = toolkit.train_model(tmp_path / "recipe.toml", tmp_path / "pairs.npz", tmp_path / "run")
     assert np.isfinite(Eager(resolve(saved).module).run(low[:, None])).all()
