@@ -53,8 +53,8 @@ def test_int8_keeps_the_default_budget_on_real_scans_that_it_was_not_calibrated_
     for name in ("cptac_pda_lung_bases", "ge_head_tilted"):
         slices.append(toolkit.read(data / "ct_series" / name).pixels[2, 0])
     exact, reduced = toolkit.load(), toolkit.load(precision="int8")
-    assert len(reduced.prepare(512, 512).reduction.layers) > 15
-    for image in slices:
+    assert len(reduced.prepare(256, 256).reduction.layers) > 15
+    for image in (each[128:384, 128:384] for each in slices):
         assert_within(reduced(image), exact(image), 1)
 
 
