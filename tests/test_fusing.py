@@ -19,7 +19,6 @@ from fake_gpu import FakeGpu
 from helpers import assert_within, contract, reference, save_checkpoint, tiny_network
 from toolkit import ToolkitError, ToolkitWarning, kernels
 from toolkit.bench import worker
-from toolkit.cli.evidence import kernel_notes
 from toolkit.cli.main import app
 from toolkit.export import building, cases, plugin
 from toolkit.export.precision import tuning
@@ -101,11 +100,11 @@ def test_kernels_that_are_wrong_or_broken_are_not_used(model, launches, monkeypa
 
 
 def test_the_output_says_why_a_network_has_no_kernels(tiny, model, launches, monkeypatch):
-    (note,) = kernel_notes(in_fp16(tiny, launches)[0])
+    (note,) = in_fp16(tiny, launches)[0].kernel_notes()
     assert note.startswith("Ordinary layers in head, stages.0.convs.0,")
     assert note.endswith("tail: the kernels cover widths 32 and 64, not 8.")
     monkeypatch.setattr(kernels, "OLDEST_CAPABILITY", 9.0)
-    assert "capability 9.0, not 8.9" in kernel_notes(in_fp16(model, launches)[0])[0]
+    assert "capability 9.0, not 8.9" in in_fp16(model, launches)[0].kernel_notes()[0]
 
 
 @pytest.mark.parametrize("verdict", ["wins", "loses", "wrong", "absent"])

@@ -5,8 +5,8 @@ import torch
 
 from helpers import contract, max_error, reference, tiny_network
 from toolkit import ToolkitError, networks
+from toolkit.bench import catalogue
 from toolkit.bench.counting import count
-from toolkit.bench.published import WAVELETDFDS
 from toolkit.images.phantom import phantom
 from toolkit.networks.swin import SwinBlock
 from toolkit.networks.wavelet import DWT, IDWT
@@ -55,11 +55,15 @@ def test_swin_block_equals_attention_over_each_window_cut_out_by_hand(shift):
     torch.testing.assert_close(block(x), expected)
 
 
-@pytest.mark.parametrize("row", WAVELETDFDS, ids=lambda row: str(row.arguments))
+TABLES = catalogue.choose([f"waveletdfds-{number}" for number in (1, 2, 3)])
+ROWS = {str(row.arguments): row for suite in TABLES for row in suite.rows}
+
+
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_counting_reproduces_the_papers_tables(row):
     counts = count(networks.build("waveletdfds", row.arguments), (1, 1, 512, 512))
-    assert round(counts.paper_parameters / 1e6, 2) == row.parameters_m
-    assert round(counts.paper_flops / 1e9, 2) == row.flops_g
+    assert round(counts.paper_parameters / 1e6, 2) == row.published["parameters_m"]
+    assert round(counts.paper_flops / 1e9, 2) == row.published["flops_g"]
 
 
 def test_true_counts_include_linear_layers_and_attention():

@@ -18,6 +18,11 @@ from toolkit.errors import (
 
 if TYPE_CHECKING:
     from toolkit.bench.benchmark import benchmark
+    from toolkit.bench.output import write_results
+    from toolkit.bench.regressions import compare_results
+    from toolkit.bench.report.making import report
+    from toolkit.bench.reproduce import run_suites
+    from toolkit.bench.results import read_results
     from toolkit.denoiser import Denoiser, load
     from toolkit.environment import doctor
     from toolkit.evaluation import evaluate
@@ -42,6 +47,7 @@ _HOMES = {
     "Denoiser": "denoiser",
     "Image": "images.image",
     "benchmark": "bench.benchmark",
+    "compare_results": "bench.regressions",
     "denoise": "series",
     "doctor": "environment",
     "evaluate": "evaluation",
@@ -49,10 +55,14 @@ _HOMES = {
     "list_models": "models",
     "load": "denoiser",
     "read": "images.image",
+    "read_results": "bench.results",
+    "report": "bench.report.making",
+    "run_suites": "bench.reproduce",
     "simulate": "simulating",
     "train_model": "train.loop",
     "verify": "verification",
     "write": "images.image",
+    "write_results": "bench.output",
 }
 
 __all__ = [
@@ -64,6 +74,7 @@ __all__ = [
     "UnavailableError",
     "VerificationError",
     "benchmark",
+    "compare_results",
     "denoise",
     "doctor",
     "evaluate",
@@ -71,10 +82,14 @@ __all__ = [
     "list_models",
     "load",
     "read",
+    "read_results",
+    "report",
+    "run_suites",
     "simulate",
     "train_model",
     "verify",
     "write",
+    "write_results",
 ]
 
 

@@ -56,6 +56,11 @@ def put(name: str, content: bytes) -> None:
     _evict()
 
 
+def drop(name: str) -> None:
+    with suppress(OSError):  # It is absent, or the cache could never be written.
+        (folder() / (name + SUFFIX)).unlink()
+
+
 def is_writable() -> bool:
     path = folder().absolute()
     nearest = next(place for place in (path, *path.parents) if place.exists())

@@ -1,7 +1,9 @@
 """Scores models against clean images, on real pairs or with simulated noise."""
 
 import os
+import time
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass
@@ -12,7 +14,7 @@ import numpy as np
 from toolkit.denoiser import Denoiser, load
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.files import PathLike
-from toolkit.images.cases import Case
+from toolkit.images.cases import Case, centre
 from toolkit.images.discovery import find_cases
 from toolkit.images.scan import discreet
 from toolkit.models import Source, share_options
@@ -32,6 +34,7 @@ class Evaluation:
     """The mean of a patient's per-slice scores.
 
     `gain_db` is its PSNR above the input's, and `lead_db` above the first model's, slice by slice.
+    `latency_ms` is the median time of the model on a slice.
     """
 
     model: str
@@ -43,6 +46,7 @@ class Evaluation:
     gain_db: Interval
     lead_db: Interval
     lpips: float | None
+    latency_ms: float | None = None
 
 
 def evaluate(
@@ -50,6 +54,7 @@ def evaluate(
     data: PathLike | Sequence[PathLike],
     *,
     window: Range | None = None,
+    crop: int | None = None,
     dose: float | None = None,
     sigma: float | None = None,
     noise: str | None = None,
@@ -64,8 +69,10 @@ def evaluate(
     """Score the noisy input, then each model, against the clean images inside `window`.
 
     That is -300 to 300 HU, or 0 to 1 for models without a unit. With `dose` or `sigma` the input is
-    simulated from the clean images.
+    simulated from the clean images. `crop` keeps only the central square of that side.
     """
+    if crop is not None and crop < 1:
+        raise ToolkitError(f"A crop of {crop} keeps nothing.\nGive a side such as 320.")
     if window is not None and not is_range(*window):
         raise ToolkitError(f"The window {window} is empty.\nGive --window LO HI with LO < HI.")
     wish = None if (dose, sigma, noise) == (None,) * 3 else Degradation(dose, None, noise, sigma)
@@ -85,7 +92,8 @@ def evaluate(
             )
             denoisers.append(stack.enter_context(denoiser))
         unit = _shared_unit(denoisers, wish)
-        scorer = _Scorer(denoisers, unit, window or (ABDOMEN_WINDOW if unit else (0, 1)), lpips)
+        window = window or (ABDOMEN_WINDOW if unit else (0, 1))
+        scorer = _Scorer(denoisers, unit, window, crop, lpips)
         cases = _scorable(find_cases(data, unit, may_be_offset=True), wish)
         tables = [np.array([*scorer.each_slice(case, wish, progress)]) for case in cases]
     names = [NO_MODEL] + [
@@ -93,7 +101,15 @@ def evaluate(
         for (source, _), denoiser in zip(sources, denoisers, strict=True)
     ]
     return [
-        Evaluation(name, case.name, case.count, unit, scorer.window, *_means(table, column))
+        Evaluation(
+            name,
+            case.name,
+            case.count,
+            unit,
+            window,
+            *_means(table, column),
+            float(np.median(scorer.latencies_ms[case, column])) if column else None,
+        )
         for column, name in enumerate(names)
         for case, table in zip(cases, tables, strict=True)
     ]
@@ -113,9 +129,15 @@ def over_patients(rows: list[Evaluation]) -> list[Evaluation]:
 
 class _Scorer:
     def __init__(
-        self, denoisers: list[Denoiser], unit: str | None, window: Range, lpips: bool
+        self,
+        denoisers: list[Denoiser],
+        unit: str | None,
+        window: Range,
+        crop: int | None,
+        lpips: bool,
     ) -> None:
-        self.denoisers, self.unit, self.window = denoisers, unit, window
+        self.denoisers, self.unit, self.window, self.crop = denoisers, unit, window, crop
+        self.latencies_ms: dict[tuple[Case, int], list[float]] = defaultdict(list)
         self.perceptual = []
         if lpips:
             from toolkit.quality.perceptual import Lpips
@@ -130,8 +152,14 @@ class _Scorer:
             progress(f"Scoring {case.name}", index, case.count)
             sample = case.read(index)
             low = wish.apply(sample.full, self.unit, sample.pixel_mm, notes) if wish else sample.low
-            outputs = [low, *(_grey(denoiser, low) for denoiser in self.denoisers)]
-            yield [self._figures(output, sample.full) for output in outputs]
+            low, full = (centre(x, self.crop) if self.crop else x for x in (low, sample.full))
+            outputs = [low]
+            for column, denoiser in enumerate(self.denoisers, 1):
+                denoiser.prepare(*low.shape)
+                start = time.perf_counter()
+                outputs.append(denoise_grey(denoiser, low))
+                self.latencies_ms[case, column].append((time.perf_counter() - start) * 1000)
+            yield [self._figures(output, full) for output in outputs]
         for note in notes:
             warnings.warn(note, ToolkitWarning, stacklevel=3)
 
@@ -140,7 +168,7 @@ class _Scorer:
         return *astuple(score(image, truth, self.window)), *others
 
 
-def _grey(denoiser: Denoiser, image: Batch) -> Batch:
+def denoise_grey(denoiser: Denoiser, image: Batch) -> Batch:
     """A model of several channels sees the image in each, as in training."""
     output = denoiser(np.broadcast_to(image, (1, denoiser.spec.channels, *image.shape)))
     return np.asarray(output[0].mean(0))

@@ -80,8 +80,8 @@ def resolve(
     options = options or {}
     if not _describes_itself(model):
         return _from_parts(model, options, allow_untrained)
-    text = str(model)
-    path = WEIGHTS / f"{text}.safetensors" if text in SHIPPED else Path(text)
+    text, path = str(model), file_of(model, options)
+    assert path is not None
     suffix = path.suffix.lower()
     if suffix not in (".safetensors", ".onnx", ".engine"):
         raise ToolkitError(
@@ -133,12 +133,22 @@ def share_options(
     return [(model, options if rank == max(ranks) else {}) for model, rank in pairs]
 
 
+def shipped_twin(spec: Spec) -> str | None:
+    """The shipped model with the same weights."""
+    same = (each for each in list_models() if each.spec.weights_sha256 == spec.weights_sha256)
+    return next((each.name for each in same), None)
+
+
+def file_of(model: Source, options: Options) -> Path | None:
+    """The file that holds its weights."""
+    if not _describes_itself(model):
+        return None if (weights := options.get("weights")) is None else Path(weights)
+    return WEIGHTS / f"{model}.safetensors" if str(model) in SHIPPED else Path(str(model))
+
+
 def rebuild_step(spec: Spec, name: str) -> str:
     """How to make the engine `name` again. Only a shipped model can be named."""
-    same = (
-        model.name for model in list_models() if model.spec.weights_sha256 == spec.weights_sha256
-    )
-    words = ["toolkit", "export", next(same, "MODEL"), "-o", name]
+    words = ["toolkit", "export", shipped_twin(spec) or "MODEL", "-o", name]
     words += ["--res", "x".join(map(str, spec.size))] if spec.size else []
     words += ["--batch", str(spec.batch)] if spec.batch not in (None, 1) else []
     if (reduction := spec.reduction) is not None:

@@ -1,6 +1,7 @@
 """The record that travels with every checkpoint, ONNX file and engine. See docs/formats.md."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -107,6 +108,18 @@ class Reduction(Struct, frozen=True, kw_only=True):
     timed_on: str | None = None
     trials: tuple[Trial, ...] = ()
     probe: Probe | None = None
+
+    def mix(self) -> str:
+        counts = Counter(self.layers.values()).most_common()
+        mix = ", ".join(f"{n} layer{'s' * (n > 1)} in {precision}" for precision, n in counts)
+        return f"{mix}, all else in fp32" if counts else "fp32 throughout"
+
+    def kernel_notes(self) -> list[str]:
+        notes = [f"Fused kernels: {', '.join(self.fused)}."] if self.fused else []
+        for reason in dict.fromkeys(self.unfused.values()):
+            parts = ", ".join(part for part, why in self.unfused.items() if why == reason)
+            notes.append(f"Ordinary layers in {parts}: {reason}.")
+        return notes
 
 
 class Engine(Struct, frozen=True):

@@ -33,6 +33,11 @@ def verify(
     exported, original = resolve(artifact), resolve(against, options)
     if exported.kind not in ("onnx", "engine"):
         raise ToolkitError(f"{artifact} is not an artifact.\nGive an .onnx or .engine file.")
+    check_comparable(exported, original)
+    return check(exported, original, read_slices(data, exported.spec), progress)
+
+
+def check_comparable(exported: Model, original: Model) -> None:
     if (exported.spec.channels, exported.spec.unit) != (original.spec.channels, original.spec.unit):
         raise ToolkitError(
             f"{exported.name} and {original.name} differ in channels or unit.\n"
@@ -43,7 +48,6 @@ def verify(
             f"{original.name} is in {original.spec.precision}, and has errors of its own.\n"
             "Verify against the checkpoint, or an ONNX file in fp32."
         )
-    return check(exported, original, read_slices(data, exported.spec), progress)
 
 
 def any_size(model: Model, progress: Progress) -> Model:
@@ -67,9 +71,12 @@ def check(exported: Model, original: Model, slices: Slices, progress: Progress) 
     else:
         runs = cpu_runners(exported.content, spec)
     progress(f"Verifying on {' and '.join(runs)}", 0, None)
-    reference = reference_of(original)
+    cases = verification_cases(spec, slices, reduced=spec.precision != "fp32")
+    return parity.compare(exported.name, runs, reference(original), cases, spec)
+
+
+def reference(original: Model) -> parity.Reference:
     if original.kind == "onnx" and original.spec.precision == "fp32":
         # It checks the size and fills up a fixed batch.
-        reference = parity.Reference(Denoiser(original), "onnx")
-    cases = verification_cases(spec, slices, reduced=spec.precision != "fp32")
-    return parity.compare(exported.name, runs, reference, cases, spec)
+        return parity.Reference(Denoiser(original), "onnx")
+    return reference_of(original)

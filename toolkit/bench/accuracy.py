@@ -32,9 +32,10 @@ class Accuracy:
                 f"{data} holds slices of {height}x{width}, not {shape[2]}x{shape[3]}.\n"
                 f"Use --res {height}x{width}, on slices of one size."
             )
+        paired = all(sample.paired for sample in samples)
         batches = [np.broadcast_to(sample.low, shape) for sample in samples]
         self.inputs = np.array(batches or [in_unit(phantom(shape, seed=7), model.spec)], order="C")
-        self._truths = [s.full for s in samples if s.full is not None and model.spec.unit == "HU"]
+        self._truths = [each.full for each in samples] if paired and model.spec.unit else []
         self._expected = None
         if model.kind == "module":
             self._reference = reference_of(model)
@@ -42,8 +43,9 @@ class Accuracy:
 
     def judge(self, case: Case, spec: Spec, outputs: Batch) -> Case:
         """Add the worst image's errors to `case`. Ours must keep to the limits of `spec`."""
+        psnr_db = self._psnr_db(outputs) if self._truths else None
         if self._expected is None:
-            return case
+            return replace(case, psnr_db=psnr_db)
         pairs = zip(outputs, self._expected, strict=True)
         errors = [parity.deviation("", output, expected) for output, expected in pairs]
         worst = max(errors, key=limits(spec).share)
@@ -52,13 +54,13 @@ class Accuracy:
         for batch, output, error in zip(self.inputs, outputs, errors, strict=True):
             if case.variant == "ours" and limits(spec).share(error) > 1:
                 parity.judge("its input", {"It": output}, batch, self._reference, spec)
-        loss = self._psnr_db(self._expected) - self._psnr_db(outputs) if self._truths else None
         return replace(
             case,
             error_rms_hu=max(error.rms for error in errors),
             error_max_hu=max(error.max for error in errors),
             error_bias_hu=max((error.bias for error in errors), key=abs),
-            psnr_loss_db=loss,
+            psnr_db=psnr_db,
+            psnr_loss_db=None if psnr_db is None else self._psnr_db(self._expected) - psnr_db,
         )
 
     def _psnr_db(self, outputs: Batch) -> float:

@@ -11,15 +11,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack
 
-import msgspec
-
 from toolkit import DEFAULT_MODEL, environment, networks, runtimes
 from toolkit.bench.accuracy import Accuracy
 from toolkit.bench.cases import list_cases
-from toolkit.bench.counting import Counts, count
+from toolkit.bench.counting import count
 from toolkit.bench.job import Job
 from toolkit.bench.published import published_for
-from toolkit.bench.results import Benchmark, Case, ModelResult
+from toolkit.bench.results import Benchmark, Case, Counts, ModelResult, save
 from toolkit.bench.runner import Runner
 from toolkit.budget import reduced_requests
 from toolkit.errors import ToolkitError
@@ -38,6 +36,7 @@ def benchmark(
     runs: int = 10,
     processes: int = 1,
     device: str | None = None,
+    runtime: str | None = None,
     time_limit: float | None = None,
     precision: str | Sequence[str] = (),
     max_error: float | Sequence[float] | None = None,
@@ -50,7 +49,8 @@ def benchmark(
 
     `res` defaults to an artifact's own size, or 512. `json` names a new file for the result.
     Each `precision` adds a case at each `max_error`. Errors are measured on `data`, if given.
-    `device` keeps only its cases, and must work. Cases are stopped to keep `time_limit` seconds.
+    `device` and `runtime` keep only their cases, and must work. Cases are stopped to keep
+    `time_limit` seconds.
     """
     if time_limit is not None and not 0 < time_limit < math.inf:
         raise ToolkitError(f"A time limit of {time_limit:g} s allows nothing.\nGive more than 0.")
@@ -72,9 +72,9 @@ def benchmark(
             model.spec.check_size(*size, model.name)
             for request in requests if model.kind in ("onnx", "engine") else ():
                 request.check_exported(model.spec, model.name)
-            if device is not None:
-                runtimes.choose(model.kind, None, device)
-            cases = list_cases(model, requests, [device] if device else runtimes.DEVICES)
+            if device or runtime:
+                runtimes.choose(model.kind, runtime, device)
+            cases = list_cases(model, requests, [device] if device else runtimes.DEVICES, runtime)
             template = Job(
                 model=str(name),
                 options=pickle.dumps(own),
@@ -96,7 +96,7 @@ def benchmark(
             ],
         )
         if draft is not None:
-            draft.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+            save(result, draft)
     return result
 
 

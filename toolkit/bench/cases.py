@@ -11,16 +11,22 @@ from toolkit.errors import ToolkitError
 from toolkit.models import Model
 
 
-def list_cases(model: Model, requests: Sequence[Request], devices: Sequence[str]) -> list[Case]:
+def list_cases(
+    model: Model, requests: Sequence[Request], devices: Sequence[str], only: str | None
+) -> list[Case]:
     """Plain and ours for each runtime, and `requests` on the best for the CPU and all for the GPU.
 
-    An exported file has only its own form.
+    An exported file has only its own form. `only` names the one runtime to keep.
     """
     cases = []
     for device in devices:
         working = []
         for runtime, entry in reversed(runtimes.RUNTIMES.items()):
-            if device not in entry.devices or model.kind not in entry.kinds:
+            if (
+                device not in entry.devices
+                or model.kind not in entry.kinds
+                or only not in (None, runtime)
+            ):
                 continue
             ours = _case(model, runtime, device, Request())
             if model.kind == "module":

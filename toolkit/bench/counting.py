@@ -1,30 +1,14 @@
 """Parameters and operations, counted from the module on one image."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from toolkit.bench.results import Counts
 from toolkit.networks.own import duplicate
 from toolkit.networks.swin import WindowAttention
-
-
-@dataclass(frozen=True)
-class Counts:
-    """`macs` covers every convolution, linear layer and attention product; a MAC is two FLOPs.
-
-    The paper of WaveletDFDS-Net leaves out Swin's position tables. Its "FLOPs" are the MACs of the
-    learned convolutions, plus one for each of their bias additions and each ReLU or GELU output.
-    """
-
-    parameters: int
-    macs: int
-    flops: int
-    paper_parameters: int
-    paper_flops: int
 
 
 def count(network: nn.Module, shape: tuple[int, ...]) -> Counts:

@@ -1,13 +1,46 @@
-"""What a benchmark found; also the layout of its JSON file."""
+"""What a benchmark or a suite found; also the layout of their JSON files."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
-from toolkit.bench.counting import Counts
-from toolkit.bench.published import Published
 from toolkit.environment import Environment
+from toolkit.errors import ToolkitError
+from toolkit.files import PathLike
 from toolkit.spec import Reduction
+
+VERSION = 1
+ALL = "all"
+Status = Literal["ok", "not run", "failed"]
+
+
+class Counts(Struct, frozen=True):
+    """`macs` covers every convolution, linear layer and attention product; a MAC is two FLOPs.
+
+    The paper of WaveletDFDS-Net leaves out Swin's position tables. Its "FLOPs" are the MACs of the
+    learned convolutions, plus one for each of their bias additions and each ReLU or GELU output.
+    """
+
+    parameters: int
+    macs: int
+    flops: int
+    paper_parameters: int
+    paper_flops: int
+
+
+class Published(Struct, frozen=True, kw_only=True):
+    """A paper's figures, counted by its own rule. `psnr_db` is on its chest scans."""
+
+    arguments: dict[str, Any]
+    hardware: str
+    latency_ms: float | None = None
+    parameters_m: float | None = None
+    flops_g: float | None = None
+    macs_g: float | None = None
+    memory_mb: float | None = None
+    psnr_db: float | None = None
 
 
 class Case(Struct, frozen=True, kw_only=True):
@@ -24,7 +57,7 @@ class Case(Struct, frozen=True, kw_only=True):
     precision: str = "fp32"
     compiled: bool = False
     max_error: float | None = None
-    status: Literal["ok", "not run", "failed"] = "ok"
+    status: Status = "ok"
     reason: str | None = None
     median_ms: float | None = None
     p95_ms: float | None = None
@@ -35,6 +68,7 @@ class Case(Struct, frozen=True, kw_only=True):
     error_rms_hu: float | None = None
     error_max_hu: float | None = None
     error_bias_hu: float | None = None
+    psnr_db: float | None = None
     psnr_loss_db: float | None = None
     speedup: float | None = None
     speedup_any: float | None = None
@@ -59,10 +93,105 @@ class ModelResult(Struct, frozen=True):
 
 
 class Benchmark(Struct, frozen=True, kw_only=True):
-    version: int = 1
+    version: int = VERSION
     date: str
     runs: int
     processes: int
     errors_on: Literal["phantom", "data"]
     environment: Environment
     models: list[ModelResult]
+
+    @property
+    def failed(self) -> bool:
+        return _any_failed(self.models)
+
+
+class Figures(Struct, frozen=True):
+    """`rmse` is a share of the window."""
+
+    psnr_db: float
+    ssim: float
+    rmse: float | None = None
+    lpips: float | None = None
+
+
+class Score(Struct, frozen=True, kw_only=True):
+    """A row of a quality table. Where others have a `sigma`, the one without is their mean."""
+
+    label: str
+    dataset: str
+    sigma: float | None = None
+    status: Status = "ok"
+    reason: str | None = None
+    slices: int = 0
+    simulated_dose: float | None = None
+    latency_ms: float | None = None
+    here: Figures | None = None
+    published: Figures | None = None
+
+
+class SuiteResult(Struct, frozen=True, kw_only=True):
+    """A speed suite has `models`, named as its rows, and a quality suite `scores`."""
+
+    name: str
+    title: str
+    source: str
+    note: str
+    models: list[ModelResult]
+    scores: list[Score]
+
+
+class Suites(Struct, frozen=True, kw_only=True):
+    """`changes` were made to every recipe. `resumed` rows come from a run that was stopped."""
+
+    version: int = VERSION
+    date: str
+    runs: int
+    processes: int
+    changes: dict[str, Any]
+    resumed: int
+    environment: Environment
+    suites: list[SuiteResult]
+
+    @property
+    def failed(self) -> bool:
+        return any(
+            _any_failed(suite.models) or any(score.status == "failed" for score in suite.scores)
+            for suite in self.suites
+        )
+
+
+Results = Benchmark | Suites
+
+
+def save(result: Struct, path: Path) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+
+
+def read_results(path: PathLike) -> Results:
+    """Open what `bench --json` wrote."""
+    step = "Give a file that toolkit bench --json wrote."
+    if not Path(path).is_file():
+        raise ToolkitError(f"There is no file {path}.\n{step}")
+    try:
+        text = Path(path).read_text("utf-8-sig")
+        head = msgspec.json.decode(text, type=_Head)
+        if head.version > VERSION:
+            raise ToolkitError(
+                f"{path} has format version {head.version}, but this toolkit reads up to "
+                f"{VERSION}.\nUpgrade toolkit."
+            )
+        if head.suites:
+            return msgspec.json.decode(text, type=Suites)
+        return msgspec.json.decode(text, type=Benchmark)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ToolkitError(f"{path} holds no results: {error}.\n{step}") from error
+
+
+def _any_failed(models: list[ModelResult]) -> bool:
+    return any(case.status == "failed" for model in models for case in model.cases)
+
+
+class _Head(Struct):
+    version: int
+    suites: list[msgspec.Raw] = []

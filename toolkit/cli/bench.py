@@ -1,37 +1,18 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import toolkit
 from toolkit.cli import options
-from toolkit.cli.display import progress_bar, say, table
-from toolkit.cli.evidence import kernel_notes, layer_counts
+from toolkit.cli.display import progress_bar, say, show
 from toolkit.cli.network import with_network_options
+from toolkit.cli.options import option
 
 if TYPE_CHECKING:
-    from toolkit.bench.results import Case, ModelResult
+    from toolkit.bench.results import Results
 
-_ERRORS = [("RMS\n{}", "error_rms_hu", "{:.2g}"), ("Max\n{}", "error_max_hu", "{:.2g}")]
-# For each device: heading, field and format.
-COLUMNS = {
-    "cpu": [
-        ("Median\nms", "median_ms", "{:.1f}"),
-        ("p95\nms", "p95_ms", "{:.1f}"),
-        ("Peak\nMiB", "peak_mib", "{:.0f}"),
-        *_ERRORS,
-        ("Over\nfp32", "speedup", "{:.2f}x"),
-        ("Over\nany", "speedup_any", "{:.2f}x"),
-    ],
-    "cuda": [
-        ("Device\nms", "device_ms", "{:.3f}"),
-        ("Over\nany", "device_speedup", "{:.2f}x"),
-        ("Host\nms", "median_ms", "{:.2f}"),
-        ("Over\nany", "speedup_any", "{:.2f}x"),
-        ("Device\nMiB", "device_mib", "{:.0f}"),
-        *_ERRORS,
-    ],
-}
+SUITES, RESULTS = "The papers' tables", "Results"
 
 
 @with_network_options
@@ -45,7 +26,11 @@ def command(
     runs: Annotated[int, typer.Option(min=1, help="Timed runs in each process.")] = 10,
     processes: Annotated[int, typer.Option(min=1, help="Fresh processes for each case.")] = 1,
     device: Annotated[
-        Literal["cpu", "cuda"] | None, typer.Option(help="Only this device. By default both.")
+        options.DeviceName | None,
+        typer.Option(help="Only this device. By default both; quality suites train on the CPU."),
+    ] = None,
+    runtime: Annotated[
+        options.RuntimeName | None, typer.Option(help="Only this runtime. By default all.")
     ] = None,
     time_limit: Annotated[
         int | None,
@@ -62,90 +47,91 @@ def command(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="Measure errors on up to 16 of these slices: DICOM, or .npz pairs, "
-            "which add the PSNR lost."
+            help="Measure errors on up to 16 of these slices; .npz pairs add PSNR. For a quality "
+            "suite, the folder of its datasets."
         ),
     ] = None,
+    suite: Annotated[
+        list[str] | None,
+        option(
+            SUITES,
+            "In the place of MODEL. speed is waveletdfds-1, -2, -3, -5 and dwr-5; quality is "
+            "waveletdfds-4, -6 and dwr-2, -3, -6. May be repeated. A stopped run resumes.",
+            metavar="NAME",
+        ),
+    ] = None,
+    changes: Annotated[
+        list[str] | None, option(SUITES, options.SET_HELP, "--set", metavar="KEY=VALUE")
+    ] = None,
+    work: Annotated[Path, option(SUITES, "Where quality suites keep their runs.")] = Path("runs"),
+    lpips: Annotated[bool, option(SUITES, options.LPIPS_HELP, "--lpips")] = False,
     json: Annotated[
-        Path | None, typer.Option(help="Also write the results and environment to this new file.")
+        Path | None, option(RESULTS, "Also write the results and environment to this new file.")
+    ] = None,
+    output: Annotated[
+        list[Path] | None,
+        option(
+            RESULTS,
+            "Also write tables (.csv, .md, .tex) or a plot of time against quality (.svg, .png, "
+            ".pdf) to this new file. May be repeated.",
+            "--output",
+            "-o",
+        ),
+    ] = None,
+    compare: Annotated[
+        Path | None,
+        option(RESULTS, "Exit 1 on a regression beyond the noise.", metavar="OLD.json"),
+    ] = None,
+    source: Annotated[
+        Path | None,
+        option(RESULTS, "Take these results, and measure nothing.", "--from", metavar="FILE.json"),
     ] = None,
     **network: Any,
 ) -> None:
-    """Measure time, memory and error on each runtime, ours beside plain."""
+    """Measure time, memory and error, ours beside plain, or run the papers' tables."""
+    from toolkit.bench.output import check_output
+    from toolkit.bench.tables import tables_of
+    from toolkit.networks.options import flags, given
+
     size = options.parse_res(res)
     options.check_request(precision, max_error)
+    of_models = {"MODEL": models, "--res": res, "--time-limit": time_limit}
+    of_models[flags(given(network))] = given(network)  # type: ignore[arg-type]
+    of_suites = {"--set": changes, "--lpips": lpips}
+    of_both = {"--device": device, "--runtime": runtime, "--precision": precision, "--data": data}
+    if source:
+        _refuse(of_models | of_suites | of_both | {"--suite": suite, "--json": json}, "with --from")
+    _refuse(*((of_models, "with --suite") if suite else (of_suites, "without --suite")))
+    outputs = list(dict.fromkeys(output or ()))
+    for path in outputs:
+        check_output(path)
+    old = None if compare is None else toolkit.read_results(compare)
+    shared: dict[str, Any] = {"runs": runs, "processes": processes, "device": device}
+    shared |= {"runtime": runtime, "precision": precision or (), "max_error": max_error or ()}
+    results: Results
     with progress_bar() as progress:
-        result = toolkit.benchmark(
-            models or toolkit.DEFAULT_MODEL,
-            res=size,
-            runs=runs,
-            processes=processes,
-            device=device,
-            time_limit=time_limit,
-            precision=precision or (),
-            max_error=max_error or (),
-            data=data,
-            json=json,
-            progress=progress,
-            **network,
-        )
-    for model in result.models:
-        _show(model)
-    working = [f"{c.name.split()[0]} {c.detail}" for c in result.environment.checks if c.ok]
-    say(f"Here: {result.environment.threads} cores; {'; '.join(working)}.")
-    say(
-        f"Times are per image, host to host, over {runs * processes} runs, and memory is the "
-        "process's on the host, except under Device. Error is against PyTorch, on "
-        f"{'the worst slice' if data else 'a phantom'}. Speed-up is over the fastest plain path in "
-        "fp32, or in any precision."
-    )
-    if any(case.status == "failed" for model in result.models for case in model.cases):
+        shared |= {"data": data, "json": json, "progress": progress}
+        if source:
+            results = toolkit.read_results(source)
+        elif suite:
+            keys = options.parse_settings(changes, "--set")
+            results = toolkit.run_suites(suite, work=work, changes=keys, lpips=lpips, **shared)
+        else:
+            names = models or toolkit.DEFAULT_MODEL
+            results = toolkit.benchmark(names, res=size, time_limit=time_limit, **shared, **network)
+    for table in tables_of(results):
+        show(table)
+    for path in outputs:
+        if path != json:
+            toolkit.write_results(results, path)
+        say(f"Wrote {path}.")
+    comparison = None if old is None else toolkit.compare_results(old, results)
+    if comparison is not None:
+        show(comparison.table())
+    if (results.failed and not source) or (comparison and comparison.regressions):
         raise typer.Exit(1)
 
 
-def _show(model: "ModelResult") -> None:
-    say(f"{model.model} at {model.size[0]}x{model.size[1]}")
-    if (counts := model.counts) is not None:
-        say(
-            f"  {counts.parameters:,} parameters, {counts.macs / 1e9:.2f} GMACs, "
-            f"{counts.flops / 1e9:.2f} GFLOPs"
-        )
-    if counts is not None and model.network == "waveletdfds":
-        say(
-            f"  Counted as in the paper: {counts.paper_parameters:,} parameters, "
-            f'{counts.paper_flops / 1e9:.2f} G "FLOPs"'
-        )
-    if (paper := model.published) is not None:
-        say(
-            f'  Published: {paper.parameters_m:.2f} M parameters, {paper.flops_g:.2f} G "FLOPs", '
-            f"{paper.latency_ms:g} ms and {paper.memory_mb:g} MB on {paper.hardware}"
-        )
-    timed = [case for case in model.cases if case.status == "ok"]
-    for device, columns in COLUMNS.items():
-        if rows := [_row(case, columns) for case in timed if case.device == device]:
-            headings = [heading.format(model.unit or "") for heading, _, _ in columns]
-            table(("Runtime" if device == "cpu" else "On cuda", "Path"), headings, rows)
-    if contexts := [case.context_mib for case in timed if case.context_mib is not None]:
-        say(f"The CUDA context takes up to {max(contexts):.0f} MiB more.")
-    for case in timed:
-        if case.reduction is not None:
-            loss = "" if case.psnr_loss_db is None else f", PSNR lost {case.psnr_loss_db:.3f} dB"
-            bias = "" if case.error_bias_hu is None else f"; bias {case.error_bias_hu:+.2g}"
-            say(f"{case.path} on {case.runtime}: {layer_counts(case.reduction)}{bias}{loss}.")
-            for note in kernel_notes(case.reduction):
-                say(f"  {note}")
-    absent = [case for case in model.cases if case.status != "ok"]
-    for line in dict.fromkeys(map(_why_absent, absent)):
-        say(line)
-    say("")
-
-
-def _row(case: "Case", columns: list[tuple[str, str, str]]) -> list[str]:
-    figures = ((getattr(case, field), form) for _, field, form in columns)
-    cells = ["-" if value is None else form.format(value) for value, form in figures]
-    return [case.runtime, case.path, *cells]
-
-
-def _why_absent(case: "Case") -> str:
-    which = f", {case.path}" if case.status == "failed" or case.max_error else ""
-    return f"{case.runtime} {case.device}{which}: {case.status}. {case.reason}"
+def _refuse(values: dict[str, Any], where: str) -> None:
+    if named := [name for name, value in values.items() if value]:
+        raise typer.BadParameter(f"{', '.join(named)} cannot be used {where}.")

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
 from toolkit.progress import Progress
+
+if TYPE_CHECKING:
+    from toolkit.bench import table as figures
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -31,6 +35,18 @@ def table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str
     for row in rows:
         grid.add_row(*row)
     out.print(grid)
+
+
+def show(found: "figures.Table") -> None:
+    say(found.title)
+    if found.rows:
+        headings, *rows = found.text()
+        texts = sum(column.form is None for column in found.columns)
+        # A word to a line keeps a table of many figures narrow.
+        table(headings[:texts], [each.replace(" ", "\n") for each in headings[texts:]], rows)
+    for note in found.notes:
+        say(note)
+    say("")
 
 
 @contextmanager

@@ -16,12 +16,13 @@ def command(
         tuple[float, float] | None,
         typer.Option(metavar="LO HI", help="Clip to this first: by default -300 300 HU, or 0 1."),
     ] = None,
+    crop: Annotated[
+        int | None, typer.Option(min=1, metavar="SIDE", help="Keep only this central square.")
+    ] = None,
     dose: options.Dose = None,
     sigma: options.Sigma = None,
     noise: options.Noise = None,
-    lpips: Annotated[
-        bool, typer.Option("--lpips", help="Add LPIPS, which downloads AlexNet on first use.")
-    ] = False,
+    lpips: Annotated[bool, typer.Option("--lpips", help=options.LPIPS_HELP)] = False,
     runtime: options.Runtime = None,
     device: options.Device = None,
     precision: options.Precision = None,
@@ -35,6 +36,7 @@ def command(
             models,
             data,
             window=window,
+            crop=crop,
             dose=dose,
             sigma=sigma,
             noise=noise,

@@ -1,12 +1,11 @@
 """Prints what verification measured, and how a precision was chosen."""
 
-from collections import Counter
 from typing import TYPE_CHECKING
 
 from toolkit.cli.display import say, table
 
 if TYPE_CHECKING:
-    from toolkit.spec import Reduction, Spec, Verification
+    from toolkit.spec import Spec, Verification
 
 
 def show_verification(passed: "Verification", spec: "Spec") -> None:
@@ -56,22 +55,8 @@ def show_reduction(spec: "Spec", *, layers: bool) -> None:
     for trial in reduction.trials:
         time = "not timed" if trial.latency_ms is None else f"{trial.latency_ms:.3g} ms"
         say(f"  {trial.precision}: {time}; {f'lost: {trial.lost}' if trial.lost else 'chosen'}.")
-    say(f"Precision: {layer_counts(reduction)}.")
-    for line in kernel_notes(reduction):
+    say(f"Precision: {reduction.mix()}.")
+    for line in reduction.kernel_notes():
         say(line)
     for layer, reason in reduction.held_back.items() if layers else ():
         say(f"  {layer} stays in {reduction.layers.get(layer, 'fp32')}: {reason}.")
-
-
-def kernel_notes(reduction: "Reduction") -> list[str]:
-    notes = [f"Fused kernels: {', '.join(reduction.fused)}."] if reduction.fused else []
-    for reason in dict.fromkeys(reduction.unfused.values()):
-        parts = ", ".join(part for part, why in reduction.unfused.items() if why == reason)
-        notes.append(f"Ordinary layers in {parts}: {reason}.")
-    return notes
-
-
-def layer_counts(reduction: "Reduction") -> str:
-    counts = Counter(reduction.layers.values()).most_common()
-    mix = ", ".join(f"{n} layer{'s' * (n > 1)} in {precision}" for precision, n in counts)
-    return f"{mix}, all else in fp32" if counts else "fp32 throughout"

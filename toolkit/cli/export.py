@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -26,7 +26,7 @@ def command(
         int | None, typer.Option(min=1, help="Fix the batch. 1 with --res and for engines.")
     ] = None,
     device: Annotated[
-        Literal["cpu", "cuda"] | None,
+        options.DeviceName | None,
         typer.Option(
             help="Where it will run. With --res, cpu adds the rewrites that suit only a CPU."
         ),

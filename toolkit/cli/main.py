@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 import toolkit
-from toolkit.cli import bench, denoise, doctor, evaluate, export, models, simulate, train, verify
+from toolkit.cli import (
+    bench,
+    denoise,
+    doctor,
+    evaluate,
+    export,
+    models,
+    report,
+    simulate,
+    train,
+    verify,
+)
 from toolkit.cli.display import complain, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -20,6 +31,7 @@ app.command("bench")(bench.command)
 app.command("train")(train.command)
 app.command("simulate")(simulate.command)
 app.command("eval")(evaluate.command)
+app.command("report")(report.command)
 app.command("doctor")(doctor.command)
 
 

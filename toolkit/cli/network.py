@@ -1,18 +1,16 @@
 """The options that describe a network, which every command with a MODEL has."""
 
-import ast
 import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from toolkit.cli.options import option, parse_settings
 
 
 def _option(kind: Any, text: str, *names: str, **details: Any) -> Any:
-    panel = "For a network or file.py:Class"
-    return Annotated[kind | None, typer.Option(*names, help=text, rich_help_panel=panel, **details)]
+    return Annotated[kind | None, option("For a network or file.py:Class", text, *names, **details)]
 
 
 OPTIONS = {
@@ -52,7 +50,7 @@ def with_network_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(*, arguments: list[str] | None, **others: Any) -> None:
-        command(arguments=dict(map(_argument, arguments or ())), **others)
+        command(arguments=parse_settings(arguments, "--arg"), **others)
 
     *own, _ = inspect.signature(command).parameters.values()
     added = [
@@ -62,13 +60,3 @@ def with_network_options(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
     return run
-
-
-def _argument(text: str) -> tuple[str, Any]:
-    name, equals, value = (part.strip() for part in text.partition("="))
-    if not equals or not name.isidentifier():
-        raise typer.BadParameter(f"{text!r} is not like width=64.", param_hint="--arg")
-    try:
-        return name, ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
-    except (ValueError, SyntaxError, TypeError):
-        return name, value

@@ -1,8 +1,9 @@
 """Options that several commands share."""
 
+import ast
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,13 +14,16 @@ MODEL_HELP = (
     "file.py:Class with --weights."
 )
 
+SET_HELP = "Replace a key of the recipe, such as steps=500. May be repeated."
+LPIPS_HELP = "Add LPIPS, which downloads AlexNet on first use."
+
+RuntimeName = Literal["openvino", "onnxruntime", "torch", "tensorrt"]
+DeviceName = Literal["cpu", "cuda"]
 Runtime = Annotated[
-    Literal["openvino", "onnxruntime", "torch", "tensorrt"] | None,
+    RuntimeName | None,
     typer.Option(help="By default, the fastest that is installed for the device."),
 ]
-Device = Annotated[
-    Literal["cpu", "cuda"] | None, typer.Option(help="By default cpu, or cuda for an engine.")
-]
+Device = Annotated[DeviceName | None, typer.Option(help="By default cpu, or cuda for an engine.")]
 PRECISION_HELP = "auto times mixes of precisions, and keeps the fastest that is within --max-error."
 MAX_ERROR_HELP = (
     "For a reduced precision: the RMS error in HU, by default 1. A pixel may be 10 times as far "
@@ -72,6 +76,26 @@ Noise = Annotated[
     Literal["gaussian", "speckle", "poisson", "rician"] | None,
     typer.Option(help="The kind that --sigma adds; by default gaussian."),
 ]
+
+
+def option(panel: str, text: str, *names: str, **details: Any) -> Any:
+    """One that the help lists under the heading `panel`."""
+    return typer.Option(*names, help=text, rich_help_panel=panel, **details)
+
+
+def parse_settings(texts: list[str] | None, flag: str) -> dict[str, Any]:
+    """Each is NAME=VALUE, with a Python literal or text."""
+    settings = {}
+    for text in texts or ():
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not equals or not name.isidentifier():
+            raise typer.BadParameter(f"{text!r} is not like name=64.", param_hint=flag)
+        try:
+            literal = {"true": "True", "false": "False"}.get(value.lower(), value)
+            settings[name] = ast.literal_eval(literal)
+        except (ValueError, SyntaxError, TypeError):
+            settings[name] = value
+    return settings
 
 
 def check_request(precision: str | list[str] | None, max_error: float | list[float] | None) -> None:

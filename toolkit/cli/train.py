@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -9,7 +9,9 @@ from toolkit.cli.display import progress_bar, say
 
 
 def command(
-    recipe: Annotated[Path, typer.Argument(help="A TOML recipe, such as train/ct-dfds.toml.")],
+    recipe: Annotated[
+        str, typer.Argument(help="A TOML file, or one of ours, such as comparison/redcnn.")
+    ],
     data: options.Data,
     output: Annotated[
         Path,
@@ -17,9 +19,15 @@ def command(
             "--output", "-o", help="A new folder for the run, or an unfinished one to resume."
         ),
     ],
-    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where to train.")] = "cpu",
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help=options.SET_HELP)
+    ] = None,
+    device: Annotated[options.DeviceName, typer.Option(help="Where to train.")] = "cpu",
 ) -> None:
     """Train a network on pairs, or on clean images with simulated noise."""
+    keys = options.parse_settings(changes, "--set")
     with progress_bar() as progress:
-        checkpoint = toolkit.train_model(recipe, data, output, device=device, progress=progress)
+        checkpoint = toolkit.train_model(
+            recipe, data, output, changes=keys, device=device, progress=progress
+        )
     say(f"Wrote {checkpoint}. Give that file as MODEL to any command.")

@@ -13,11 +13,16 @@ USUAL_PIXEL_MM = 0.75
 
 @dataclass(frozen=True)
 class Sample:
-    """One slice, (H, W). Without a partner, `low` is `full`."""
+    """One slice, (H, W). Without a partner, `low` is `full`. `lettered` pixels hold text."""
 
     low: NDArray[np.float32]
     full: NDArray[np.float32]
     pixel_mm: float = USUAL_PIXEL_MM
+    lettered: bool = False
+
+    @property
+    def paired(self) -> bool:
+        return self.low is not self.full
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +37,12 @@ class Case:
 
     def is_(self, name: str) -> bool:
         return goes_by(self.name, name)
+
+
+def centre(images: NDArray[np.float32], side: int) -> NDArray[np.float32]:
+    """The middle of (..., H, W), at most `side` pixels each way."""
+    top, left = (max(length - side, 0) // 2 for length in images.shape[-2:])
+    return images[..., top : top + side, left : left + side]
 
 
 def goes_by(place: str, name: str) -> bool:

@@ -61,6 +61,10 @@ class Series(Stack):
         spacing = self.details().get("PixelSpacing")
         return float(spacing[0]) if spacing else None
 
+    def is_lettered(self, index: int) -> bool:
+        dataset = open_dataset(self.sources()[index], stop_before_pixels=True)
+        return str(dataset.get("BurnedInAnnotation") or "NO").upper() != "NO"
+
     def sources(self) -> list[Path]:
         return [header.path for header in self.headers for _ in range(header.kind.frames)]
 

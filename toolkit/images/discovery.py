@@ -59,7 +59,7 @@ def find_cases(
 
         for place in [root / part for part in include] or [root]:
             listed = scan(place, Units(unit), wanted)
-            archives = [file for file in listed.skipped if file.suffix.lower() == ".npz"]
+            archives = pairs.archives_among(listed.skipped)
             cases += [pairs.read_archive(file, named(file), unit) for file in archives]
             for stack in listed.whole(place) if listed.failed or not archives else listed.stacks:
                 name = named(Path(os.path.commonpath(stack.files)))

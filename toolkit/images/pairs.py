@@ -3,6 +3,7 @@
 import math
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,10 @@ class _Member:
         if not np.isfinite(values).all():
             raise ToolkitError(f"{self.file} holds NaN or infinite values.\nRemove those slices.")
         return np.array(values, np.float32, order="C")
+
+
+def archives_among(files: Iterable[Path]) -> list[Path]:
+    return [file for file in files if file.suffix.lower() == ".npz"]
 
 
 def read_archive(file: Path, name: str, unit: str | None) -> Case:

@@ -1,6 +1,5 @@
 """Images to test a model on: made up in its unit, or picked from the user's."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.errors import ToolkitError
+from toolkit.images.cases import USUAL_PIXEL_MM, Sample
 from toolkit.images.phantom import FLOOR_HU
 from toolkit.spec import Spec
 
@@ -15,14 +15,6 @@ from toolkit.spec import Spec
 WHITE_HU = 1400
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One slice, (H, W), and its full dose where that is known."""
-
-    low: NDArray[np.float32]
-    full: NDArray[np.float32] | None = None
 
 
 def in_unit(hu: NDArray[np.float32], spec: Spec) -> NDArray[np.float32]:
@@ -35,11 +27,10 @@ def read_samples(path: Path, spec: Spec, most: int) -> list[Sample]:
 
     with scan.discreet():
         found = scan.scan(path, scan.Units(spec.unit))
-        if archives := [file for file in found.skipped if file.suffix.lower() == ".npz"]:
+        if archives := pairs.archives_among(found.skipped):
             cases = [pairs.read_archive(file, file.name, spec.unit) for file in archives]
             slices = [(case, i) for case in cases for i in range(case.count)]
-            read = [(case.paired, case.read(i)) for case, i in _spread(slices, most)]
-            return [Sample(each.low, each.full if paired else None) for paired, each in read]
+            return [case.read(i) for case, i in _spread(slices, most)]
         stacks = found.whole(path)
         # Pictures beside CT series are not CT.
         stacks = [s for s in stacks if s.modality and s.unit == spec.unit] or stacks
@@ -51,7 +42,12 @@ def read_samples(path: Path, spec: Spec, most: int) -> list[Sample]:
             )
         frames = _spread([(stack, i) for stack in stacks for i in range(stack.count)], most)
         scales = {stack: scaling.scale_of(stack) for stack in dict(frames)}
-        return [Sample(stack.frame(i).model_input(*scales[stack])[0]) for stack, i in frames]
+        samples = []
+        for stack, i in frames:
+            image = stack.frame(i).model_input(*scales[stack])[0]
+            pixel_mm = stack.spacing_mm() or USUAL_PIXEL_MM
+            samples.append(Sample(image, image, pixel_mm, stack.is_lettered(i)))
+        return samples
 
 
 def _spread(items: list[T], most: int) -> list[T]:

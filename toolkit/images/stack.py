@@ -140,6 +140,10 @@ class Stack(ABC):
         """The file of each frame."""
         return [self.files[0]] * self.count
 
+    def is_lettered(self, index: int) -> bool:
+        """Whether the file says that text is burned into this frame."""
+        return False
+
     def spacing_mm(self) -> float | None:
         return self.pixel_mm
 

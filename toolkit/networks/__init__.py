@@ -48,11 +48,15 @@ BASELINES = {
 """Methods without weights, which run on a CPU and cannot be exported."""
 
 
-def build(name: str, arguments: dict[str, Any], table: dict[str, Entry] = NETWORKS) -> "nn.Module":
-    """Construct the network `name` with random weights."""
+def constructor(name: str, table: dict[str, Entry] = NETWORKS) -> Any:
     if name not in table:
         raise ToolkitError(f"There is no network {name!r}.\nChoose from: {', '.join(table)}.")
-    make = pkgutil.resolve_name(f"{__name__}.{table[name].place}")
+    return pkgutil.resolve_name(f"{__name__}.{table[name].place}")
+
+
+def build(name: str, arguments: dict[str, Any], table: dict[str, Entry] = NETWORKS) -> "nn.Module":
+    """Construct the network `name` with random weights."""
+    make = constructor(name, table)
     try:
         network: nn.Module = make(**table[name].defaults | arguments)
     except (TypeError, ValueError) as error:

@@ -1,8 +1,10 @@
 """How sure a mean is."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
@@ -23,3 +25,14 @@ def mean_interval(values: NDArray[Any]) -> Interval:
     count = len(values)
     margin = stdtrit(count - 1, 0.975) * values.std(ddof=1) / count**0.5 if count > 1 else None
     return Interval(float(values.mean()), None if margin is None else float(margin))
+
+
+def jackknife(
+    statistic: Callable[[NDArray[Any]], Sequence[float]], samples: NDArray[Any]
+) -> list[Interval]:
+    """Each figure of `statistic`, with an interval from leaving out one sample at a time."""
+    count = len(samples)
+    without = np.array([statistic(np.delete(samples, i, 0)) for i in range(count)])
+    margins = stdtrit(count - 1, 0.975) * without.std(0) * (count - 1) ** 0.5
+    pairs = zip(statistic(samples), margins, strict=True)
+    return [Interval(float(value), float(margin)) for value, margin in pairs]

@@ -74,6 +74,10 @@ class Scanner:
         low = np.maximum(self.hu + noise, np.minimum(self.hu, FLOOR_HU))
         return np.where(self.hu < PADDING_BELOW_HU, self.hu, low)
 
+    def whole_noise(self, dose: float, kernel: Response, rng: np.random.Generator) -> Array:
+        """What a scan at `dose` adds to a slice that was drawn, and so has no noise."""
+        return self._noise(self._variance(dose), kernel, rng)
+
     def own_kernel(self) -> Response | None:
         """What gives the full dose the level and texture of the slice's own noise.
 

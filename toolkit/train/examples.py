@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from toolkit.errors import ToolkitError
 from toolkit.images import scenes
-from toolkit.images.cases import Case, Sample
+from toolkit.images.cases import Case, Sample, centre
 from toolkit.images.phantom import FLOOR_HU
 from toolkit.simulation import ct
 from toolkit.simulation.noises import add_noise
@@ -62,8 +62,7 @@ class Examples:
         if simulated:
             images = self.degrade(images[0], sample.pixel_mm, rng)
         if recipe.crop is not None:
-            top, left = (max(side - recipe.crop, 0) // 2 for side in images.shape[1:])
-            images = images[:, top : top + recipe.crop, left : left + recipe.crop]
+            images = centre(images, recipe.crop)
         if self.teacher is not None:
             images[1] += recipe.teacher_share * (self.teacher(images[0]) - images[1])
         return images

@@ -28,19 +28,21 @@ LOG_STEPS = 100
 
 
 def train_model(
-    recipe: PathLike,
+    recipe: PathLike | Recipe,
     data: PathLike | Sequence[PathLike],
     output: PathLike,
     *,
+    changes: dict[str, Any] | None = None,
     device: str | None = None,
     progress: Progress = silent,
 ) -> Path:
-    """Train as the `recipe` file says; return the path of the checkpoint in the folder `output`.
+    """Train as `recipe` says; return the path of the checkpoint in the folder `output`.
 
-    `data` is a file or folder, or two folders to pair: the noisy one first. An unfinished run in
-    `output` is resumed.
+    `recipe` is a file or the name of one of ours, and `changes` replace its keys. `data` is a file
+    or folder, or two folders to pair: the noisy one first. An unfinished run in `output` resumes.
     """
-    plan, folder = read_recipe(Path(recipe)), Path(output)
+    plan = recipe if isinstance(recipe, Recipe) else read_recipe(recipe, changes)
+    folder = Path(output)
     with ExitStack() as stack:
         stack.enter_context(discreet())
         team = stack.enter_context(assemble(device))

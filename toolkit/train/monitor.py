@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensorboardX import SummaryWriter
 
-from toolkit.images.cases import Case
+from toolkit.images.cases import Case, centre
 from toolkit.networks.contract import Contract
 from toolkit.quality.metrics import ABDOMEN_WINDOW, score
 from toolkit.train.examples import Array, Examples
@@ -32,8 +32,7 @@ class Monitor:
                 if case.paired
                 else examples.degrade(sample.full, sample.pixel_mm, rng)
             )
-            top, left = (max(side - MOST_SIDE, 0) // 2 for side in pair.shape[1:])
-            self.pairs.append(pair[:, top : top + MOST_SIDE, left : left + MOST_SIDE].copy())
+            self.pairs.append(centre(pair, MOST_SIDE).copy())
         # What a killed run logged after its last state is dropped.
         self.writer = SummaryWriter(str(folder), purge_step=first_step + 1)
 

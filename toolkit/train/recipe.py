@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from toolkit.errors import ToolkitError
+from toolkit.files import PathLike
 from toolkit.simulation.noises import Noise
 from toolkit.spec import is_range
 
@@ -18,6 +19,7 @@ Decay = Annotated[float, Meta(ge=0, lt=1)]
 Dose = Annotated[float, Meta(ge=0.01, le=1)]
 Sigma = Annotated[float, Meta(ge=0, le=255)]
 
+FOLDER = Path(__file__).with_name("recipes")
 HU_RANGE, HU_NORMALIZE = (-1024, 3071), (0, 400)
 UNITLESS_RANGE = (-2, 3)
 
@@ -92,14 +94,20 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError(f"{', '.join(sorted(both))} is in both `validation` and `exclude`")
 
 
-def read_recipe(path: Path) -> Recipe:
+def read_recipe(recipe: PathLike, changes: dict[str, Any] | None = None) -> Recipe:
+    """`recipe` is a file, or the name of one of ours. `changes` replace its keys."""
+    ours = {f.relative_to(FOLDER).with_suffix("").as_posix(): f for f in FOLDER.rglob("*.toml")}
+    path = ours.get(str(recipe), Path(recipe))
     if not path.is_file():
-        raise ToolkitError(f"There is no recipe file {path}.\nStart from one in train/.")
+        raise ToolkitError(
+            f"There is no recipe {path}.\nGive a TOML file, or one of: {', '.join(sorted(ours))}."
+        )
+    name = f"{recipe} with --set" if changes else recipe
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        table = tomllib.loads(path.read_text("utf-8-sig")) | (changes or {})
         for key in table.keys() - set(Recipe.__struct_fields__):
             (nearest,) = difflib.get_close_matches(key, Recipe.__struct_fields__, 1, 0)
-            raise ToolkitError(f"{path} has the unknown field `{key}`.\nDid you mean `{nearest}`?")
+            raise ToolkitError(f"{name} has the unknown field `{key}`.\nDid you mean `{nearest}`?")
         if table.get("unit") == "none":
             table = {"range": UNITLESS_RANGE, "normalize": (0, 1), "body_share": 0} | table
         return msgspec.convert(table, Recipe)
@@ -107,5 +115,5 @@ def read_recipe(path: Path) -> Recipe:
         raise ToolkitError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
         raise ToolkitError(
-            f"{path} is not a valid recipe: {error}.\nSee docs/training.md for its keys."
+            f"{name} is not a valid recipe: {error}.\nSee docs/training.md for its keys."
         ) from error

@@ -28,14 +28,18 @@ def split(data: PathLike | Sequence[PathLike], recipe: Recipe) -> tuple[list[Cas
     training = [case for case in cases if case not in validation]
     if not training:
         raise ToolkitError("All the data is for validation.\nLeave a patient to train on.")
-    held_out = {mark: case for case in validation for mark in case.marks}
+    check_apart(training, validation, "validation", "Name both in `validation`, or `exclude` one.")
+    return training, validation
+
+
+def check_apart(training: list[Case], others: list[Case], purpose: str, step: str) -> None:
+    held_out = {mark: case for case in others for mark in case.marks}
     for case in training:
         for mark in case.marks & held_out.keys():
             raise ToolkitError(
-                f"{case.name} is for training and {held_out[mark].name} for validation, but they "
-                "are one patient.\nName both in `validation`, or `exclude` one."
+                f"{case.name} is for training and {held_out[mark].name} for {purpose}, but they "
+                f"are one patient.\n{step}"
             )
-    return training, validation
 
 
 def starting_model(recipe: Recipe) -> Contract:

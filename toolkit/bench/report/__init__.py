@@ -1,0 +1,1 @@
+"""One page of evidence about one artifact."""

@@ -1,0 +1,69 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import toolkit
+from toolkit.cli import options
+from toolkit.cli.display import progress_bar, say
+from toolkit.cli.network import with_network_options
+
+
+@with_network_options
+def command(
+    model: Annotated[str, typer.Argument(help=options.MODEL_HELP)] = toolkit.DEFAULT_MODEL,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new .html file.")] = Path(
+        "report.html"
+    ),
+    json: Annotated[
+        Path | None, typer.Option(help="Also write the figures to this new file.")
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="What an exported file came from, unless it is a shipped model."
+        ),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(help="Also test on three of these slices. The page shows their pixels if CT."),
+    ] = None,
+    show_data: Annotated[
+        bool,
+        typer.Option("--show-data", help="Show them in any case: no name is burned into them."),
+    ] = False,
+    dose: Annotated[float, typer.Option(help="The phantoms' share of a full dose.")] = 0.25,
+    repeats: Annotated[int, typer.Option(help="Scans of each phantom, 8 to 1000.")] = 40,
+    runtime: options.Runtime = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    max_error: options.MaxError = None,
+    **network: Any,
+) -> None:
+    """Write one page on what a model does to noise, resolution, CT numbers and detectability."""
+    options.check_request(precision, max_error)
+    with progress_bar() as progress:
+        found = toolkit.report(
+            model,
+            output,
+            json=json,
+            against=against,
+            data=data,
+            show_data=show_data,
+            dose=dose,
+            repeats=repeats,
+            runtime=runtime,
+            device=device,
+            precision=precision,
+            max_error=max_error,
+            progress=progress,
+            **network,
+        )
+    from toolkit.bench.report.page import finding
+
+    if found.physics is not None:
+        count = f"{len(found.worse)} of {len(found.physics.measures)}"
+        say(f"{found.identity.name} makes {count} measures worse{':' if found.worse else '.'}")
+    for line in (*(f"  {finding(measure)}" for measure in found.worse), *found.notes):
+        say(line)
+    say(f"Wrote {output}{f' and {json}' if json else ''}.")
