@@ -83,7 +83,7 @@ def test_the_pycuda_example_runs(tiny, tmp_path):
     on_cuda("torch")
     pytest.importorskip("pycuda")
     write_ct(tmp_path / "in.dcm", IMAGES[0, 0].astype(np.int16))
-    example = Path(__file__).parents[1] / "examples" / "pycuda_host.py"
+    example = Path(__file__).parents[1] / "export/examples/pycuda_host.py"
     printed = subprocess.check_output([sys.executable, example, tiny, tmp_path], text=True)
     assert printed.endswith("HU from (1, 1, 40, 56)\n")
 

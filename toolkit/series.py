@@ -4,7 +4,7 @@ import math
 import threading
 import uuid
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
@@ -74,9 +74,9 @@ def denoise(
         if preview is not None:
             _check_preview(Path(preview), Path(source), Path(output))
             picture = stack.enter_context(staged(Path(preview)))
-        result, present = run(source, output, treatment, units, progress, scheduler)
+        result, first, place = run(source, output, treatment, units, progress, scheduler)
         if preview is not None:
-            _save_preview(*present[0], units, picture)
+            _save_preview(first, place, units, picture)
     return result
 
 
@@ -239,8 +239,9 @@ def _check_preview(preview: Path, source: Path, output: Path) -> None:
         raise ToolkitError(f"The preview is a PNG picture.\nEnd the name {preview} in .png.")
 
 
-def _save_preview(stack: Stack, written: Path, units: Units, picture: Path) -> None:
+def _save_preview(stack: Stack, place: Callable[[Path], Path], units: Units, picture: Path) -> None:
     middle, sources = stack.count // 2, stack.sources()
+    written = place(sources[middle])
     with discreet():
         (result,) = scan(written, units).whole(written)
         frames = stack.frame(middle), result.frame(middle - sources.index(sources[middle]))

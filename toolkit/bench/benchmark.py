@@ -113,10 +113,15 @@ def _measure(
     progress(f"{model.name}: running the reference", 0, None)
     accuracy = Accuracy(model, template.shape, data)
     cases = Runner(model, template, accuracy, deadline, progress).run(cases, processes)
-    published = published_for(model.spec, size)
-    spec, counts = model.spec, _count(model, size)
     return ModelResult(
-        model.name, spec.weights_sha256, size, spec.unit, counts, published, cases, spec.network
+        model=model.name,
+        weights_sha256=model.spec.weights_sha256,
+        size=size,
+        unit=model.spec.unit,
+        counts=_count(model, size),
+        published=published_for(model.spec, size),
+        cases=cases,
+        network=model.spec.network,
     )
 
 

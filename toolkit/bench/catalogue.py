@@ -21,7 +21,7 @@ class Dataset(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     window: Range | None = None
     crop: int | None = None
-    dose: float | None = None
+    dose: float = 0.25
 
 
 class Row(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

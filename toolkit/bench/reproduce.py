@@ -136,8 +136,8 @@ class _Steps:
 
 def _time(row: Row, timing: dict[str, Any], progress: Progress) -> ModelResult:
     assert row.network is not None
-    options = timing | {"res": row.res, "arguments": row.arguments, "range": row.range}
-    return benchmark(row.network, progress=progress, **options).models[0]
+    own: dict[str, Any] = {"res": row.res, "arguments": row.arguments, "range": row.range}
+    return benchmark(row.network, progress=progress, **timing, **own).models[0]
 
 
 def _published(suite: Suite, row: Row) -> Published:

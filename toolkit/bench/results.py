@@ -81,11 +81,11 @@ class Case(Struct, frozen=True, kw_only=True):
         return f"{'compiled' if self.compiled else self.variant} {self.precision}{budget}"
 
 
-class ModelResult(Struct, frozen=True):
+class ModelResult(Struct, frozen=True, kw_only=True):
     model: str
     weights_sha256: str
     size: tuple[int, int]
-    unit: str | None
+    unit: str | None = "HU"
     counts: Counts | None
     published: Published | None
     cases: list[Case]
@@ -97,7 +97,7 @@ class Benchmark(Struct, frozen=True, kw_only=True):
     date: str
     runs: int
     processes: int
-    errors_on: Literal["phantom", "data"]
+    errors_on: Literal["phantom", "data"] = "phantom"
     environment: Environment
     models: list[ModelResult]
 

@@ -127,7 +127,7 @@ class Trials:
     ) -> list[Score]:
         assert self.data is not None
         dataset, trained = trial.dataset, bool(trial.stages)
-        dose = None if trial.test[0].paired else dataset.dose
+        dose = dataset.dose if dataset.window and not trial.test[0].paired else None
         rows = evaluate(
             model,
             self.data / dataset.name / "test",

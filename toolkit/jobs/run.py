@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,8 +55,8 @@ def run(
     units: Units,
     progress: Progress,
     scheduler: str | None = None,
-) -> tuple[Result, list[tuple[Stack, Path]]]:
-    """Also return each stack that the output now holds, with its middle frame's file there."""
+) -> tuple[Result, Stack, Callable[[Path], Path]]:
+    """Also return the first stack that the output now holds, and what finds its files there."""
     into_folder = Path(source).is_dir() or os.fspath(output).endswith(("/", os.sep))
     result = Result(Path(output))
     # Workers have another working directory.
@@ -79,8 +79,7 @@ def run(
         for note in sorted(job.notes):
             warnings.warn(note, ToolkitWarning, stacklevel=3)
         job.conclude(source)
-    middles = [(each, each.sources()[each.count // 2]) for each in job.present]
-    return result, [(each, result.output / file.relative_to(root)) for each, file in middles]
+    return result, job.present[0], lambda file: result.output / file.relative_to(root)
 
 
 class _Job:

@@ -85,11 +85,11 @@ class Phantoms:
 def _profile(radius_mm: float) -> tuple[NDArray[Any], NDArray[Any]]:
     """Distances, and the value there of a disc of 1 seen through the kernel: a Hankel transform."""
     distances = np.arange(max(radius_mm - BLUR_MM, 0), radius_mm + BLUR_MM, 0.02)
-    step = 1 / (16 * (radius_mm + BLUR_MM))
-    frequencies: NDArray[Any] = np.arange(step / 2, HIGHEST_PER_MM, step)
-    weights = special.j1(2 * np.pi * radius_mm * frequencies) * KERNEL(frequencies)
+    nodes, weights = special.roots_legendre(int(8 * (radius_mm + BLUR_MM)))
+    frequencies = (nodes + 1) / 2 * HIGHEST_PER_MM
+    weights *= special.j1(2 * np.pi * radius_mm * frequencies) * KERNEL(frequencies)
     values = special.j0(2 * np.pi * np.outer(distances, frequencies)) @ weights
-    values *= 2 * np.pi * radius_mm * step
-    # The ends hold for all that lies beyond them.
+    values *= np.pi * radius_mm * HIGHEST_PER_MM
+    # The ends stand for all that lies beyond them.
     values[0], values[-1] = 1 if distances[0] else values[0], 0
     return distances, values

@@ -55,14 +55,14 @@ def page(report: Report, pictures: dict[str, Batch]) -> str:
 
 
 def figure(measure: Measure, value: Interval, *, margin: bool = True) -> str:
-    digits = {"HU": 1, "1/mm": 3}.get(measure.unit, 2)
+    digits = {"HU": 1 + margin, "1/mm": 3}.get(measure.unit, 2)
     sign = "+" if value is measure.change else ""
     return f"{value.mean:{sign}z.{digits}f}" + f" ± {value.margin:.{digits}f}" * margin
 
 
 def finding(measure: Measure) -> str:
     before, after = (figure(measure, x, margin=False) for x in (measure.before, measure.after))
-    return f"{measure.name}: from {before} to {after} {measure.unit}".strip()
+    return f"{measure.name}: from {before} to {after} {measure.unit.replace('1/', 'per ')}".strip()
 
 
 def _packed(images: Batch, step: float) -> dict[str, int | str]:

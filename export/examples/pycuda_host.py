@@ -1,4 +1,4 @@
-"""Denoises a CT series that stays on the GPU: python examples/pycuda_host.py MODEL SERIES"""
+"""Denoises a CT series that stays on the GPU: python pycuda_host.py MODEL SERIES"""
 
 import sys
 
