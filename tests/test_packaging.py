@@ -10,12 +10,17 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_wheel_holds_only_the_package_and_exports_outside_the_checkout(tmp_path):
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT]
+    build = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        tops = {name.partition("/")[0] for name in wheel.namelist()}
+        names = set(wheel.namelist())
+        tops = {name.partition("/")[0] for name in names}
         wheel.extractall(tmp_path / "site")
     assert tops == {"toolkit", f"denoise_toolkit-{toolkit.__version__}.dist-info"}
+    for folder, home in (("train", "train/recipes"), ("benchmarks/suites", "bench/suites")):
+        files = [file.relative_to(ROOT / folder) for file in (ROOT / folder).rglob("*.toml")]
+        assert files and {f"toolkit/{home}/{file}" for file in files} <= names
+    assert {"toolkit/bench/report/page.html", "toolkit/bench/report/viewer.js"} <= names
     # A bare install has none of the extras.
     code = (
         "import sys\n"

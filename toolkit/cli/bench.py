@@ -18,7 +18,7 @@ SUITES, RESULTS = "The papers' tables", "Results"
 @with_network_options
 def command(
     models: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]...", help=options.MODEL_HELP)
+        list[str] | None, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)
     ] = None,
     res: Annotated[
         str | None, typer.Option(metavar="512|HxW", help="By default 512, or an artifact's size.")
@@ -76,6 +76,7 @@ def command(
             ".pdf) to this new file. May be repeated.",
             "--output",
             "-o",
+            metavar="FILE",
         ),
     ] = None,
     compare: Annotated[

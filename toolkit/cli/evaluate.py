@@ -10,7 +10,7 @@ from toolkit.cli.network import with_network_options
 
 @with_network_options
 def command(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=options.MODEL_HELP)],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
     data: options.Data,
     window: Annotated[
         tuple[float, float] | None,

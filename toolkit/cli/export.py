@@ -5,6 +5,7 @@ import typer
 
 import toolkit
 from toolkit.cli import options
+from toolkit.cli.allocator import keep_freed_memory
 from toolkit.cli.display import progress_bar, say
 from toolkit.cli.evidence import show_layout, show_reduction, show_verification
 from toolkit.cli.network import with_network_options
@@ -13,7 +14,14 @@ from toolkit.spec import GROUPS
 
 @with_network_options
 def command(
-    model: Annotated[str, typer.Argument(help=options.MODEL_HELP)] = toolkit.DEFAULT_MODEL,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A shipped model, a .safetensors file, a network or file.py:Class with --weights, "
+            "or for an engine an .onnx file.",
+        ),
+    ] = toolkit.DEFAULT_MODEL,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="A new .onnx or .engine file. By default MODEL.onnx."),
@@ -36,8 +44,8 @@ def command(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="Also verify on up to 8 of these slices, DICOM or .npz pairs, and calibrate "
-            "a reduced precision on up to 8 others."
+            help="Also verify on up to 8 of these slices, and calibrate a reduced precision on "
+            "up to 8 others."
         ),
     ] = None,
     lean: Annotated[
@@ -48,6 +56,7 @@ def command(
     """Write a verified ONNX file or TensorRT engine: HU in, HU out."""
     size = options.parse_res(res)
     options.check_request(precision, max_error)
+    keep_freed_memory()
     with progress_bar() as progress:
         exported = toolkit.export_model(
             model,

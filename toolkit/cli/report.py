@@ -11,7 +11,9 @@ from toolkit.cli.network import with_network_options
 
 @with_network_options
 def command(
-    model: Annotated[str, typer.Argument(help=options.MODEL_HELP)] = toolkit.DEFAULT_MODEL,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)
+    ] = toolkit.DEFAULT_MODEL,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new .html file.")] = Path(
         "report.html"
     ),

@@ -21,7 +21,7 @@ def command(
     ] = None,
     noise: options.Noise = None,
     sigma: options.Sigma = None,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Another seed gives other noise.")] = 0,
     unit: options.Unit = None,
     rescale: options.Rescale = None,
 ) -> None:

@@ -5,12 +5,16 @@ import typer
 
 import toolkit
 from toolkit.cli import options
+from toolkit.cli.allocator import keep_freed_memory
 from toolkit.cli.display import progress_bar, say
 
 
 def command(
     recipe: Annotated[
-        str, typer.Argument(help="A TOML file, or one of ours, such as comparison/redcnn.")
+        str,
+        typer.Argument(
+            metavar="RECIPE", help="A TOML file, or one of ours, such as comparison/redcnn."
+        ),
     ],
     data: options.Data,
     output: Annotated[
@@ -26,6 +30,7 @@ def command(
 ) -> None:
     """Train a network on pairs, or on clean images with simulated noise."""
     keys = options.parse_settings(changes, "--set")
+    keep_freed_memory()
     with progress_bar() as progress:
         checkpoint = toolkit.train_model(
             recipe, data, output, changes=keys, device=device, progress=progress

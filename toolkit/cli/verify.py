@@ -4,6 +4,7 @@ from typing import Annotated, Any
 import typer
 
 import toolkit
+from toolkit.cli.allocator import keep_freed_memory
 from toolkit.cli.display import progress_bar
 from toolkit.cli.evidence import show_verification
 from toolkit.cli.network import with_network_options
@@ -11,17 +12,18 @@ from toolkit.cli.network import with_network_options
 
 @with_network_options
 def command(
-    artifact: Annotated[Path, typer.Argument(help="An .onnx or .engine file.")],
+    artifact: Annotated[Path, typer.Argument(metavar="ARTIFACT", help="An .onnx or .engine file.")],
     against: Annotated[str, typer.Option(metavar="MODEL", help="The model that it should equal.")],
     data: Annotated[
         Path | None,
-        typer.Option(help="Also verify on up to 8 of these slices: DICOM or .npz pairs."),
+        typer.Option(help="Also verify on up to 8 of these slices."),
     ] = None,
     **network: Any,
 ) -> None:
     """Compare an artifact with its model, in HU. Exits 1 if they differ."""
     from toolkit.models import resolve
 
+    keep_freed_memory()
     with progress_bar() as progress:
         passed = toolkit.verify(artifact, against, data=data, progress=progress, **network)
     show_verification(passed, resolve(artifact).spec)

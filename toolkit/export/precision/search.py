@@ -47,7 +47,9 @@ class Search:
         self._usages = survey(folded(model), calibration_images(model.spec, slices))
         left = work_left(model, for_cpu=for_cpu)
         self._work = {name: usage.macs * left.get(name, 1) for name, usage in self._usages.items()}
-        self._alone: dict[tuple[str, Precision], list[Deviation]] = {}
+        # What each mix gave on each image, and the images with the latest to fail a mix first.
+        self._seen: dict[object, dict[int, Deviation]] = {}
+        self._hardest = list(range(len(self._images)))
         self._fits: dict[tuple[tuple[Precision, ...], Budget], Fit] = {}
 
     def fit(self, ladder: Sequence[Precision], budget: Budget) -> Fit:
@@ -80,8 +82,11 @@ class Search:
 
         def fails(names: Sequence[str]) -> bool:
             self._progress(f"Trying mixes with {precision}", 0, None)
-            found = self._deviations(mix(names), len(self._images))
-            return any(budget.share(deviation) > 1 for deviation in found)
+            for image, deviation in self._deviations(mix(names), self._hardest):
+                if budget.share(deviation) > 1:
+                    self._hardest = [image, *(other for other in self._hardest if other != image)]
+                    return True
+            return False
 
         if not order or not fails(order):
             return Fit(mix(order), reasons)
@@ -113,12 +118,16 @@ class Search:
         )
 
     def _sensitivity(self, name: str, precision: Precision) -> list[Deviation]:
-        if (name, precision) not in self._alone:
-            mix = {name: self._arithmetic(name, precision, None)}
-            self._alone[name, precision] = list(self._deviations(mix, SENSITIVITY_IMAGES))
-        return self._alone[name, precision]
+        mix = {name: self._arithmetic(name, precision, None)}
+        return [deviation for _, deviation in self._deviations(mix, range(SENSITIVITY_IMAGES))]
 
-    def _deviations(self, mix: Mix, images: int) -> Iterator[Deviation]:
-        run = Eager(rewrite(self._model, None, for_cpu=self._for_cpu, mix=mix)).run
-        for image, expected in zip(self._images[:images], self._expected, strict=False):
-            yield parity.deviation("tuning", run(image), expected)
+    def _deviations(self, mix: Mix, images: Sequence[int]) -> Iterator[tuple[int, Deviation]]:
+        """Those that are known come first. A tighter budget tries many of the same mixes again."""
+        key = frozenset((name, each.precision, each.attention) for name, each in mix.items())
+        seen = self._seen.setdefault(key, {})
+        yield from [(i, seen[i]) for i in images if i in seen]
+        if missing := [i for i in images if i not in seen]:
+            run = Eager(rewrite(self._model, None, for_cpu=self._for_cpu, mix=mix)).run
+            for i in missing:
+                seen[i] = parity.deviation("tuning", run(self._images[i]), self._expected[i])
+                yield i, seen[i]
