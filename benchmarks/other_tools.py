@@ -40,9 +40,10 @@ ROUNDS = 7
 AXES = {0: "n", 2: "h", 3: "w"}
 
 
-def run(path, x):
+def largest_error(path, network, x):
     session = onnxruntime.InferenceSession(path)
-    return session.run(None, {session.get_inputs()[0].name: x.numpy()})[0]
+    (output,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    return float(np.abs(output - network(x).numpy()).max())
 
 
 def speed(scan, folder):
@@ -81,14 +82,14 @@ def speed(scan, folder):
 
 
 def other_sizes(folder):
-    """SwinIR, exported for any size: the largest error at 96x128 and batch 2, or the refusal."""
+    """SwinIR, exported for any size: the largest errors at 64x64 and at 96x128, or the refusal."""
     shape = {"in_chans": 1, "img_size": 64, "window_size": 8, "embed_dim": 12}
     network = SwinIR(depths=[2], num_heads=[2], **shape).eval()
-    x, other = torch.rand(1, 1, 64, 64), torch.rand(2, 1, 96, 128)
+    x, other = torch.rand(2, 1, 64, 64), torch.rand(3, 1, 96, 128)
     free = dict.fromkeys(AXES, torch.export.Dim.AUTO)
     exports = {
         "torch.onnx.export": lambda to: torch.onnx.export(
-            network, (x.repeat(2, 1, 1, 1),), to, dynamic_shapes=(free,)
+            network, (x,), to, dynamic_shapes=(free,)
         ),
         "torch.onnx.export, dynamo=False": lambda to: torch.onnx.export(
             network, (x,), to, input_names=["x"], dynamic_axes={"x": AXES}, dynamo=False
@@ -100,15 +101,12 @@ def other_sizes(folder):
     }
     found = {}
     for i, (name, export) in enumerate(exports.items()):
-        stage = "export"
         try:
-            export(str(folder / f"{i}.onnx"))
-            stage = "run"
-            found[name] = float(
-                np.abs(run(folder / f"{i}.onnx", other) - network(other).numpy()).max()
-            )
+            export(str(file := folder / f"{i}.onnx"))
         except Exception as error:
-            found[name] = f"refused at {stage}: {str(error)[:200]}"
+            found[name] = f"refused: {str(error.__cause__ or error)[:400]}"
+        else:
+            found[name] = [largest_error(file, network, each) for each in (x, other)]
     inputs = DataLoader(input_metadata=TensorMetadata().add("x", np.float32, other.shape))
     runners = [OnnxrtRunner(SessionFromOnnx(str(folder / "1.onnx")))]
     found["Polygraphy validates the second"] = bool(
@@ -129,7 +127,7 @@ def prefixed_keys(folder):
     fresh = torch.nn.Conv2d(**shape)
     toolkit.export_model(fresh, folder / "t.onnx", weights=weights, range=(0, 1), clamp=(-9, 9))
     files = {"MONAI": folder / "m.onnx", "toolkit": folder / "t.onnx"}
-    return {k: float(np.abs(run(file, x) - network(x).numpy()).max()) for k, file in files.items()}
+    return {k: largest_error(file, network, x) for k, file in files.items()}
 
 
 def identity(scan, folder):

@@ -73,6 +73,25 @@ def test_lanes_divide_the_cores_and_are_bounded_by_memory(slices, side, expected
     assert lanes.lane_count(slices, side * side) == expected
 
 
+def test_threads_that_make_openvinos_first_calls_at_once_do_not_deadlock(tiny_fixed):
+    code = f"""
+import faulthandler, threading, numpy, toolkit
+from toolkit.runtimes.openvino import WholeGraph
+faulthandler.dump_traceback_later(30, exit=True)
+shape, gate, done = (4, 1, 40, 56), threading.Barrier(4), []
+graphs = [WholeGraph(open({str(tiny_fixed)!r}, "rb").read(), shape) for _ in range(4)]
+def run(graph):
+    gate.wait()
+    done.append(graph.run(numpy.zeros(shape, "f4")))
+threads = [threading.Thread(target=run, args=(graph,)) for graph in graphs]
+for step in (threading.Thread.start, threading.Thread.join):
+    list(map(step, threads))
+print(len(done))
+"""
+    # It is a race, which a fresh process lost about one time in three.
+    assert [python(code) for _ in range(5)] == ["4\n"] * 5
+
+
 def test_a_stream_takes_images_only_as_it_needs_them(tiny_fixed):
     images = iter(np.tile(IMAGES, (2, 1, 1, 1)))
     outputs = toolkit.load(tiny_fixed).stream(images, 10, 40, 56)

@@ -102,6 +102,15 @@ def test_only_a_change_beyond_the_noise_is_flagged(old, variant, factors, verdic
     assert {change.verdict for change in comparison.changes} - {"same"} == verdicts
 
 
+def test_real_runs_of_the_same_code_on_different_occasions_show_no_regression():
+    suites = toolkit.read_results(ROOT / "benchmarks/speed-cpu.json").suites
+    (later,) = (suite.models for suite in suites if suite.name == "waveletdfds-5")
+    for model in later[:-1]:
+        old = toolkit.read_results(ROOT / f"benchmarks/networks-512-cpu/{model.network}.json")
+        new = replace(old, models=[replace(model, model=model.network)])
+        assert not toolkit.compare_results(old, new).regressions
+
+
 def test_a_case_that_now_fails_is_a_regression_and_the_command_exits_1(old, tmp_path):
     failed = {"status": "failed", "reason": "It broke", "median_ms": None}
     cases = [replace(c, **failed) if c.runtime == "torch" else c for c in old.models[0].cases]
@@ -141,6 +150,7 @@ def test_other_files_are_refused(content, message, tmp_path):
         (["ct-fast", "--suite", "speed"], 2, "MODEL cannot be used with --suite"),
         (["--set", "steps=1"], 2, "--set cannot be used without --suite"),
         (["-o", "r.xlsx"], 1, "End its name in one of"),
+        (["-o", f"{RELEASED}/r.csv"], 1, "Cannot write in"),
         (["--compare", "none.json"], 1, "There is no file"),
     ],
 )

@@ -118,7 +118,7 @@ def test_a_stopped_suite_resumes_and_a_finished_one_measures_anew(small_suites, 
     assert (timed, result.resumed) == ([32, 48, 48], 1)
     models = result.suites[0].models
     assert [(m.size[0], m.published.latency_ms) for m in models] == [(32, 32), (48, 48), (32, 32)]
-    assert "1 rows come from an earlier run" in tables_of(result)[-1].notes[-1]
+    assert "an earlier run that stopped or failed: 1." in tables_of(result)[-1].notes[-1]
     with pytest.raises(KeyboardInterrupt):
         toolkit.run_suites("timed", **options)
 
@@ -156,6 +156,13 @@ def test_fine_tuning_starts_from_the_model_of_gaussian_noise(small_suites, datas
 def test_a_row_that_fails_is_listed_and_fails_the_suite(small_suites, datasets):
     result = toolkit.run_suites("scored", **datasets | {"changes": SHORT | {"learning_rate": 1e30}})
     assert result.failed and "The loss became" in result.suites[0].scores[-1].reason
+
+
+def test_a_blank_test_slice_does_not_make_the_mean_infinite(small_suites, datasets):
+    air = np.full((1, 48, 48), -1000)
+    np.savez(datasets["data"] / "body/test/E", low=air, full=air)
+    result = toolkit.run_suites("scored", runtime="torch", **datasets)
+    assert result.failed and "infinite PSNR" in result.suites[0].scores[-1].reason
 
 
 def test_faults_show_before_any_training(small_suites, datasets):

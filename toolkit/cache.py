@@ -61,12 +61,6 @@ def drop(name: str) -> None:
         (folder() / (name + SUFFIX)).unlink()
 
 
-def is_writable() -> bool:
-    path = folder().absolute()
-    nearest = next(place for place in (path, *path.parents) if place.exists())
-    return nearest.is_dir() and os.access(nearest, os.W_OK)
-
-
 def _evict() -> None:
     with suppress(OSError):  # Another process may be evicting too.
         total = 0

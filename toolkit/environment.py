@@ -7,6 +7,7 @@ from importlib import metadata
 from toolkit import __version__, cache, kernels, runtimes
 from toolkit.errors import ToolkitError, first_line
 from toolkit.export.engine import target_gpu
+from toolkit.files import is_writable
 from toolkit.gpu import driver
 from toolkit.runtimes import nvidia, schedule
 
@@ -86,5 +87,5 @@ def doctor() -> Environment:
         found.checks.append(Check("onnxruntime packages", False, advice))
     jpeg = found.packages.get("pylibjpeg-libjpeg")
     found.checks.append(Check("lossless JPEG", bool(jpeg), jpeg or 'pip install ".[jpeg]" (GPL)'))
-    found.checks.append(Check("cache", cache.is_writable(), str(cache.folder())))
+    found.checks.append(Check("cache", is_writable(cache.folder()), str(cache.folder())))
     return found

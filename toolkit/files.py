@@ -21,6 +21,12 @@ def refuse_existing(path: Path) -> None:
         raise ToolkitError(f"{path} already exists.\nChoose another output, or remove it first.")
 
 
+def is_writable(folder: Path) -> bool:
+    """Whether it takes new files, or could be made."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
 def refuse_inside(path: Path, source: Path) -> None:
     if source.is_dir() and path.resolve().is_relative_to(source.resolve()):
         raise ToolkitError(f"{path} lies inside the input.\nChoose a place outside {source}.")

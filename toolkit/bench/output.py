@@ -6,7 +6,7 @@ from toolkit.bench import table
 from toolkit.bench.results import Results, save
 from toolkit.bench.tables import tables_of
 from toolkit.errors import ToolkitError
-from toolkit.files import PathLike, refuse_existing, staged
+from toolkit.files import PathLike, is_writable, refuse_existing, staged
 
 TEXTS = {".csv": table.as_csv, ".md": table.as_markdown, ".tex": table.as_latex}
 SUFFIXES = (".json", *TEXTS, ".svg", ".png", ".pdf")
@@ -18,6 +18,8 @@ def check_output(path: Path) -> None:
             f"The format of {path} is unknown.\nEnd its name in one of: {', '.join(SUFFIXES)}."
         )
     refuse_existing(path)
+    if not is_writable(path.parent):
+        raise ToolkitError(f"Cannot write in {path.parent}.\nChoose another output.")
 
 
 def write_results(results: Results, output: PathLike) -> None:

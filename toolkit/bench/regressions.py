@@ -10,6 +10,8 @@ from toolkit.errors import ToolkitError
 
 # Between two processes, a time differs by more than its runs within one do.
 LEAST_TIME_NOISE = 0.15
+# Eager PyTorch on a CPU spends a varying share of its time on fresh memory.
+EAGER_TIME_NOISE = 0.6
 MEMORY_NOISE, LEAST_MIB = 0.15, 48
 PSNR_NOISE_DB = 0.1
 REGRESSION = "regression"
@@ -70,7 +72,9 @@ def compare_results(old: Results, new: Results) -> Comparison:
             "Compare runs of the same models or suites, at the same size."
         )
     if unmatched := (_models(old).keys() | _scores(old).keys()) - models.keys() - scores.keys():
-        notes.append(f"{len(unmatched)} models or rows of the old results were not run again.")
+        notes.append(
+            f"Models or rows of the old results that were not run again: {len(unmatched)}."
+        )
     if old.environment != new.environment:
         notes.append("The hardware or the libraries differ, which may explain a change.")
     if getattr(old, "changes", None) != getattr(new, "changes", None):
@@ -98,7 +102,10 @@ def _of_model(name: str, old: ModelResult, new: ModelResult) -> Iterator[Change]
             if (a.variant, a.device) == ("plain", before.device) and a.median_ms and b.median_ms
         ]
         drift = max(statistics.median(controls or [1]), 1)
-        share = max(LEAST_TIME_NOISE, _spread(before) + _spread(after))
+        eager = (before.runtime, before.device) == ("torch", "cpu")
+        share = max(
+            EAGER_TIME_NOISE if eager else LEAST_TIME_NOISE, _spread(before) + _spread(after)
+        )
         for unit, field in (("ms", "median_ms"), ("device ms", "device_ms")):
             if (was := getattr(before, field)) and (is_now := getattr(after, field)):
                 change = _change(subject, unit, was, is_now, share * was)

@@ -48,7 +48,7 @@ def run_suites(
     """
     suites, changes = catalogue.choose(names), changes or {}
     scored = [suite for suite in suites if suite.datasets]
-    runtimes.check_device(device)
+    runtimes.choose("module", runtime, device)
     if not scored and (data is not None or changes or lpips):
         raise ToolkitError(
             "--data, --set and --lpips are for the quality suites.\nDrop them, or name one."
@@ -122,8 +122,7 @@ class _Steps:
         if name not in self.known:
             found = work(report)
             self.known[name] = msgspec.json.encode(found)
-            parts = found.cases if isinstance(found, ModelResult) else found
-            if all(part.status != "failed" for part in parts):
+            if _is_whole(found):
                 cache.put(name, self.known[name])
         self.done += 1
         return msgspec.json.decode(self.known[name], type=kind)
@@ -132,6 +131,13 @@ class _Steps:
         """The next run has to measure anew."""
         for name in self.known:
             cache.drop(name)
+
+
+def _is_whole(found: ModelResult | list[Score]) -> bool:
+    """Anything else is tried again by the next run."""
+    if isinstance(found, ModelResult):
+        return all(case.status != "failed" for case in found.cases)
+    return all(score.status == "ok" for score in found)
 
 
 def _time(row: Row, timing: dict[str, Any], progress: Progress) -> ModelResult:

@@ -1,7 +1,7 @@
 """What a benchmark or a suite found; also the layout of their JSON files."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -99,7 +99,7 @@ class Benchmark(Struct, frozen=True, kw_only=True):
     processes: int
     errors_on: Literal["phantom", "data"] = "phantom"
     environment: Environment
-    models: list[ModelResult]
+    models: Annotated[list[ModelResult], msgspec.Meta(min_length=1)]
 
     @property
     def failed(self) -> bool:

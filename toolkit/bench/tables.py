@@ -67,7 +67,7 @@ def footnotes(results: Results) -> list[str]:
             "path in fp32, or in any precision."
         )
     if isinstance(results, Suites) and results.resumed:
-        notes.append(f"{results.resumed} rows come from an earlier run that did not finish.")
+        notes.append(f"Rows taken from an earlier run that stopped or failed: {results.resumed}.")
     return notes
 
 
@@ -97,12 +97,14 @@ def suite_tables(suite: SuiteResult, results: Suites) -> list[Table]:
         groups = groupby(suite.scores, lambda score: score.dataset)
         tables = [_scores(f"{title}; {name}", list(scores)) for name, scores in groups]
         changed = ", ".join(f"{key}={value}" for key, value in results.changes.items())
-        tables[-1].notes.append(
+        caveat = (
             f"Every recipe was changed to {changed}, so these figures are not comparable with the "
             "published ones."
             if changed
             else "These figures are comparable with the published ones only on the paper's data."
         )
+        for table in tables:
+            table.notes.append(caveat)
     tables[-1].notes.append(f"The paper is {suite.source}. {suite.note}".strip())
     return tables
 
@@ -170,7 +172,7 @@ def _speeds(title: str, suite: SuiteResult) -> Table:
     assert first.published is not None
     notes = [
         f"The paper's figures are from an {first.published.hardware}. Here plain is fp32, each is "
-        f"on its fastest runtime, and weights are random. Error is in {first.unit or 'the range'}. "
+        f"on its fastest runtime, and weights are random. Error is {'in HU' if first.unit else 'a share of the range'}. "
         "Memory is the whole process's on a CPU, and the device's on a GPU."
     ]
     for model in suite.models:

@@ -1,6 +1,7 @@
 """Trains and scores the rows of a quality suite."""
 
 import hashlib
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from toolkit.images.discovery import find_cases
 from toolkit.models import resolve
 from toolkit.networks import checkpoint
 from toolkit.progress import Progress
+from toolkit.quality.perceptual import Lpips
 from toolkit.train import run, setup
 from toolkit.train.loop import train_model
 from toolkit.train.recipe import Recipe, read_recipe
@@ -65,6 +67,8 @@ class Trials:
         self.data = None if data is None else Path(data)
         self.work, self.changes, self.device = work, changes, device
         self.runtime, self.lpips = runtime, lpips
+        if lpips:
+            Lpips()  # It may be missing, which must not show only after training.
         self._found: dict[tuple[str, str | None], list[Case]] = {}
 
     def plan(self, suite: Suite) -> list[Trial]:
@@ -140,6 +144,11 @@ class Trials:
             device=self.device if trained else None,
             progress=progress,
         )
+        for row in (row for row in rows if row.scores.psnr_db == math.inf):
+            raise ToolkitError(
+                f"A slice of {row.patient} has an infinite PSNR: remove those that show nothing "
+                "inside the window"
+            )
         scores = []
         labels = trial.suite.rows[0].label, trial.row.label
         for label, own in zip(
