@@ -17,7 +17,8 @@ from toolkit.bench.results import Benchmark, ModelResult, Results, SuiteResult
 from toolkit.bench.tables import best_of_ours, fastest, timed
 
 PANEL_INCHES = (6.0, 3.6)
-SMALLEST_ERROR = 1e-7
+# The axis of errors is linear below this, so that it has a place for 0.
+SMALLEST_ERROR = 1e-8
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,15 @@ def _draw(axes: Axes, panel: Panel) -> None:
         return
     dots = []
     for point, marker in zip(panel.points, cycle("osD^v<>P*"), strict=False):
-        dots += axes.plot(point.ms, point.quality, marker)
+        dots += axes.plot(point.ms, point.quality, marker, clip_on=False)
         if point.plain_ms is not None:
             ends = [point.plain_ms, point.ms], [point.quality] * 2
             axes.plot(*ends, f":{marker}", color=dots[-1].get_color(), fillstyle="none")
             axes.set_xlabel("Time here, ms: ours, and hollow for plain fp32")
     axes.set_xscale("log")
     if panel.logarithmic:
-        axes.set_yscale("log")
+        axes.set_yscale("symlog", linthresh=SMALLEST_ERROR)
+        axes.set_ylim(0, 10 * max(SMALLEST_ERROR, *(point.quality for point in panel.points)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
     low, high = axes.get_xlim()
@@ -102,7 +104,6 @@ def _of_cases(models: list[ModelResult], title: str = "", *, best: bool = False)
         quality = case.psnr_db if scored else case.error_rms_hu
         if quality is not None and case.median_ms is not None:
             label = f"{model.model}, {case.path} on {case.runtime} {case.device}"
-            quality = quality if scored else max(quality, SMALLEST_ERROR)
             points.append(Point(model.model if best else label, case.median_ms, quality))
     return Panel(title, "PSNR, dB" if scored else "RMS error against PyTorch", points, not scored)
 

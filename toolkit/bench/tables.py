@@ -170,9 +170,10 @@ def _speeds(title: str, suite: SuiteResult) -> Table:
         )
     first = suite.models[0]
     assert first.published is not None
+    error = "in HU" if first.unit else "a share of the range"
     notes = [
         f"The paper's figures are from an {first.published.hardware}. Here plain is fp32, each is "
-        f"on its fastest runtime, and weights are random. Error is {'in HU' if first.unit else 'a share of the range'}. "
+        f"on its fastest runtime, and weights are random. Error is {error}. "
         "Memory is the whole process's on a CPU, and the device's on a GPU."
     ]
     for model in suite.models:
