@@ -22,7 +22,7 @@ test: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000 \
-		$(BIN)/pytest -n 2 --dist loadfile
+		$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # Installs nothing: it uses .venv if there is one, and otherwise PYTHON with what that has.
 # The tests get 150 s and the benchmark 300 s, and neither's failure stops the other.

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,16 @@ from helpers import save_checkpoint, tiny_network
 
 # Triton reads this when it is first imported.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+# Tracing makes millions of objects that last.
+gc.set_threshold(100_000)
+
+SLOWEST = ("every_network", "engine", "real_data", "products", "precision", "export", "readme")
+SLOWEST += ("foreign", "host", "fusing", "denoiser", "compiling")
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that the test processes end together."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -48,15 +48,15 @@ def edit_sidecar(engine, **changes):
 
 @no_gpu
 def test_the_shipped_model_builds_and_says_that_it_was_not_run(tmp_path):
-    done = cli("export", "--res", "512", "-o", tmp_path / "ct.engine")
+    done = cli("export", "--res", "256", "-o", tmp_path / "ct.engine")
     assert done.returncode == 0, done.stderr
     assert "NOT RUN" in done.stdout
     assert sorted(path.name for path in tmp_path.iterdir()) == ["ct.engine", "ct.engine.json"]
     spec = resolve(tmp_path / "ct.engine").spec
     assert (spec.engine.status, spec.verification, spec.engine.gpu) == ("not run", None, None)
-    assert (spec.engine.version, spec.size, spec.batch) == (trt.__version__, (512, 512), 1)
+    assert (spec.engine.version, spec.size, spec.batch) == (trt.__version__, (256, 256), 1)
     assert (tmp_path / "ct.engine").stat().st_size > 3e6
-    assert rebuild_step(spec, "a b.engine").endswith("export ct-dfds -o 'a b.engine' --res 512x512")
+    assert rebuild_step(spec, "a b.engine").endswith("export ct-dfds -o 'a b.engine' --res 256x256")
 
 
 @pytest.mark.parametrize("size", [(512, 512), None])

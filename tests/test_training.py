@@ -246,6 +246,14 @@ def test_a_published_recipe_takes_a_step(path):
     assert any((a != b).any() for a, b in zip(before, model.parameters(), strict=True))
 
 
+def test_a_name_gives_our_recipe_unless_it_is_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ours = read_recipe("comparison/qae", {"steps": 7})
+    assert (ours.network, ours.steps, ours.batch) == ("qae", 7, 50)
+    Path("general").write_text('network = "cae"\nsteps = 1')
+    assert read_recipe("general").network == "cae"
+
+
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_model_matches_its_recipe(name):
     recipe, spec = read_recipe(RECIPES / f"{name}.toml"), resolve(name).spec

@@ -61,7 +61,7 @@ def run_suites(
         stack.enter_context(discreet())
         draft = None if json is None else stack.enter_context(staged(Path(json)))
         trials = Trials(data, Path(work), changes, device, runtime, lpips)
-        # Every fault of the data or the recipes shows before hours are spent.
+        # Faults of the layout or the recipes show before hours are spent.
         plans = {suite.name: trials.plan(suite) for suite in scored}
         total = sum(len(plans.get(suite.name, suite.rows)) for suite in suites)
         here = environment.describe()

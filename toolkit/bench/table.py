@@ -95,7 +95,9 @@ def as_latex(tables: Sequence[Table]) -> str:
             lines += [r"\begin{adjustbox}{max width=\linewidth}", rf"\begin{{tabular}}{{{sides}}}"]
             lines += [r"\toprule", headings, r"\midrule", *body, r"\bottomrule"]
             lines += [r"\end{tabular}", r"\end{adjustbox}"]
-        lines += [rf"\par\raggedright\footnotesize {_latex(note)}" for note in table.notes]
+        lines += [
+            rf"\par\smallskip\raggedright\footnotesize {_latex(note)}" for note in table.notes
+        ]
         lines += [r"\end{table}", ""]
     return "\n".join(lines)
 

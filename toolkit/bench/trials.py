@@ -150,10 +150,8 @@ class Trials:
                 "inside the window"
             )
         scores = []
-        labels = trial.suite.rows[0].label, trial.row.label
-        for label, own in zip(
-            labels, (rows[: len(rows) // 2], rows[len(rows) // 2 :]), strict=True
-        ):
+        labels, half = (trial.suite.rows[0].label, trial.row.label), len(rows) // 2
+        for label, own in zip(labels, (rows[:half], rows[half:]), strict=True):
             slices, width = [each.slices for each in own], own[0].window[1] - own[0].window[0]
             figures = [
                 Figures(e.scores.psnr_db, e.scores.ssim, e.scores.rmse_hu / width, e.lpips)

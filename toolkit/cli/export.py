@@ -5,10 +5,10 @@ import typer
 
 import toolkit
 from toolkit.cli import options
-from toolkit.cli.allocator import keep_freed_memory
 from toolkit.cli.display import progress_bar, say
 from toolkit.cli.evidence import show_layout, show_reduction, show_verification
 from toolkit.cli.network import with_network_options
+from toolkit.cli.process import tune_for_pytorch
 from toolkit.spec import GROUPS
 
 
@@ -56,7 +56,7 @@ def command(
     """Write a verified ONNX file or TensorRT engine: HU in, HU out."""
     size = options.parse_res(res)
     options.check_request(precision, max_error)
-    keep_freed_memory()
+    tune_for_pytorch()
     with progress_bar() as progress:
         exported = toolkit.export_model(
             model,

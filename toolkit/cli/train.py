@@ -5,8 +5,8 @@ import typer
 
 import toolkit
 from toolkit.cli import options
-from toolkit.cli.allocator import keep_freed_memory
 from toolkit.cli.display import progress_bar, say
+from toolkit.cli.process import tune_for_pytorch
 
 
 def command(
@@ -30,7 +30,7 @@ def command(
 ) -> None:
     """Train a network on pairs, or on clean images with simulated noise."""
     keys = options.parse_settings(changes, "--set")
-    keep_freed_memory()
+    tune_for_pytorch()
     with progress_bar() as progress:
         checkpoint = toolkit.train_model(
             recipe, data, output, changes=keys, device=device, progress=progress

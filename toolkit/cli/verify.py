@@ -4,10 +4,10 @@ from typing import Annotated, Any
 import typer
 
 import toolkit
-from toolkit.cli.allocator import keep_freed_memory
 from toolkit.cli.display import progress_bar
 from toolkit.cli.evidence import show_verification
 from toolkit.cli.network import with_network_options
+from toolkit.cli.process import tune_for_pytorch
 
 
 @with_network_options
@@ -23,7 +23,7 @@ def command(
     """Compare an artifact with its model, in HU. Exits 1 if they differ."""
     from toolkit.models import resolve
 
-    keep_freed_memory()
+    tune_for_pytorch()
     with progress_bar() as progress:
         passed = toolkit.verify(artifact, against, data=data, progress=progress, **network)
     show_verification(passed, resolve(artifact).spec)

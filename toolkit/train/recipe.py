@@ -95,9 +95,9 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 def read_recipe(recipe: PathLike, changes: dict[str, Any] | None = None) -> Recipe:
-    """`recipe` is a file, or the name of one of ours. `changes` replace its keys."""
+    """`recipe` is a file, or else the name of one of ours. `changes` replace its keys."""
     ours = {f.relative_to(FOLDER).with_suffix("").as_posix(): f for f in FOLDER.rglob("*.toml")}
-    path = ours.get(str(recipe), Path(recipe))
+    path = Path(recipe) if Path(recipe).is_file() else ours.get(str(recipe), Path(recipe))
     if not path.is_file():
         raise ToolkitError(
             f"There is no recipe {path}.\nGive a TOML file, or one of: {', '.join(sorted(ours))}."
