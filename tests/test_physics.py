@@ -79,7 +79,7 @@ def test_the_jackknife_of_a_mean_is_students_interval(rng):
         ("lower", 3, "worse"),
         ("higher", 3, "better"),
         ("unchanged", -3, "worse"),
-        ("lower", 0.5, "about the same"),
+        ("lower", 0.5, "no clear change"),
         (13.0, 3, "better"),
         (13.0, 9, "worse"),
     ],
@@ -91,7 +91,7 @@ def test_a_verdict_follows_the_goal(goal, shift, verdict):
 
 def test_a_change_within_its_margin_is_none():
     scans = np.array([[0, 30], [0, -20], [0, 5]], float)
-    assert measure("noise", "", "", np.mean, scans, "lower").verdict == "about the same"
+    assert measure("noise", "", "", np.mean, scans, "lower").verdict == "no clear change"
 
 
 def test_a_phantom_holds_the_values_and_areas_that_it_claims():

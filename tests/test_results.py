@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -121,9 +122,24 @@ def test_a_case_that_now_fails_is_a_regression_and_the_command_exits_1(old, tmp_
     assert done.returncode == 1 and "Regressions: 1." in done.stdout
 
 
+@pytest.mark.parametrize("name", ["benchmark.json", "suites.json"])
+def test_released_results_open_whole(name, tmp_path):
+    def assert_holds(new, stored):
+        if isinstance(stored, dict | list):
+            for key in stored if isinstance(stored, dict) else range(len(stored)):
+                assert_holds(new[key], stored[key])
+        else:
+            assert new == stored
+
+    toolkit.write_results(toolkit.read_results(RELEASED.with_name(name)), tmp_path / name)
+    assert_holds(
+        *(json.loads((folder / name).read_text()) for folder in (tmp_path, RELEASED.parent))
+    )
+
+
 def test_lost_quality_is_a_regression():
-    old = toolkit.read_results(ROOT / "benchmarks/quality-cpu.json")
-    suite = old.suites[0]
+    old = toolkit.read_results(RELEASED.with_name("suites.json"))
+    suite = old.suites[1]
     lower = replace(suite.scores[1], here=replace(suite.scores[1].here, psnr_db=20))
     new = replace(old, suites=[replace(suite, scores=[suite.scores[0], lower])])
     assert [change.new for change in toolkit.compare_results(old, new).regressions] == [20]

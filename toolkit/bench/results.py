@@ -52,7 +52,7 @@ class Case(Struct, frozen=True, kw_only=True):
     """
 
     runtime: str
-    device: str
+    device: Annotated[str, msgspec.Meta(pattern="^(cpu|cuda)$")]
     variant: Literal["plain", "ours"]
     precision: str = "fp32"
     compiled: bool = False

@@ -75,10 +75,11 @@ class Trials:
         """All but the noisy input, which is scored along with each."""
         present = [each for each in suite.datasets if self._has(f"{each.name}/test")]
         if not present:
+            first = suite.datasets[0].name
             folders = ", ".join(each.name for each in suite.datasets)
             raise ToolkitError(
-                f"{suite.name} needs --data: a folder with train and test inside one or more of "
-                f"{folders}.\n{LAYOUT}"
+                f"{suite.name} needs --data: a folder that holds {first}/train and "
+                f"{first}/test. Its datasets are: {folders}.\n{LAYOUT}"
             )
         trials = []
         for dataset in suite.datasets:

@@ -26,7 +26,7 @@ class Measure(Struct, frozen=True, kw_only=True):
     change: Interval
     goal: Goal
     least: float
-    verdict: Literal["worse", "better", "about the same"]
+    verdict: Literal["worse", "better", "no clear change"]
 
 
 class Curve(Struct, frozen=True, kw_only=True):
@@ -118,5 +118,5 @@ def measure(
         change=change,
         goal=goal,
         least=least,
-        verdict=("worse" if harm > 0 else "better") if clear else "about the same",
+        verdict=("worse" if harm > 0 else "better") if clear else "no clear change",
     )
