@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 def test_no_command_is_missed():
     blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", README)).splitlines()
     others = [line.partition("#")[0].strip() for line in blocks if not line.startswith("toolkit ")]
-    # test_packaging.py covers the first, and the last is what runs these tests.
+    # test_packaging.py covers the first, the last runs these tests, and no test runs the demo.
     assert others == ["pip install .", "make demo", "make test"]
     assert len(COMMANDS) == len(blocks) - len(others)
 

@@ -23,7 +23,7 @@ def refuse_existing(path: Path) -> None:
 
 def is_writable(folder: Path) -> bool:
     """Whether it takes new files, or could be made."""
-    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    nearest = _nearest_existing(folder)
     return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
@@ -36,8 +36,8 @@ def refuse_inside(path: Path, source: Path) -> None:
 def staged(path: Path) -> Iterator[Path]:
     """Yield a hidden path to write a file or folder at; it becomes `path` if the block succeeds."""
     refuse_existing(path)
-    # The nearest folder that exists: a failure then leaves no new parents behind either.
-    base = next(parent for parent in path.absolute().parents if parent.exists())
+    # A failure then leaves no new parents behind either.
+    base = _nearest_existing(path.parent)
     try:
         scratch = tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=base)
     except OSError as error:
@@ -99,3 +99,8 @@ def mirror(root: Path, target: Path) -> Callable[[Path], Path]:
         return path
 
     return place
+
+
+def _nearest_existing(folder: Path) -> Path:
+    folder = folder.absolute()
+    return next(place for place in (folder, *folder.parents) if place.exists())

@@ -40,6 +40,7 @@ class Accuracy:
         if model.kind == "module":
             self._reference = reference_of(model)
             self._expected = np.stack([self._reference.run(batch) for batch in self.inputs])
+            self._expected_db = self._psnr_db(self._expected) if self._truths else math.nan
 
     def judge(self, case: Case, spec: Spec, outputs: Batch) -> Case:
         """Add the worst image's errors to `case`. Ours must keep to the limits of `spec`."""
@@ -60,7 +61,7 @@ class Accuracy:
             error_max_hu=max(error.max for error in errors),
             error_bias_hu=max((error.bias for error in errors), key=abs),
             psnr_db=psnr_db,
-            psnr_loss_db=None if psnr_db is None else self._psnr_db(self._expected) - psnr_db,
+            psnr_loss_db=None if psnr_db is None else self._expected_db - psnr_db,
         )
 
     def _psnr_db(self, outputs: Batch) -> float:

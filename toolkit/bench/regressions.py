@@ -57,11 +57,11 @@ def compare_results(old: Results, new: Results) -> Comparison:
     """Our time, memory and PSNR in each case that both have. Plain ones show any drift."""
     changes: list[Change] = []
     notes = []
-    models, scores = _models(new), _scores(new)
-    for name, model in _models(old).items():
+    old_models, old_scores, models, scores = _models(old), _scores(old), _models(new), _scores(new)
+    for name, model in old_models.items():
         if name in models:
             changes += _of_model(name, model, models[name])
-    for name, score in _scores(old).items():
+    for name, score in old_scores.items():
         if score.here is not None and name in scores and scores[name].status != "not run":
             now = scores[name].here
             after = None if now is None else now.psnr_db
@@ -71,7 +71,7 @@ def compare_results(old: Results, new: Results) -> Comparison:
             "The old results have no case of ours in common with the new ones.\n"
             "Compare runs of the same models or suites, at the same size."
         )
-    if unmatched := (_models(old).keys() | _scores(old).keys()) - models.keys() - scores.keys():
+    if unmatched := (old_models.keys() | old_scores.keys()) - models.keys() - scores.keys():
         notes.append(
             f"Models or rows of the old results that were not run again: {len(unmatched)}."
         )

@@ -136,7 +136,7 @@ class _Steps:
 def _is_whole(found: ModelResult | list[Score]) -> bool:
     """Anything else is tried again by the next run."""
     if isinstance(found, ModelResult):
-        return all(case.status != "failed" for case in found.cases)
+        return not found.failed
     return all(score.status == "ok" for score in found)
 
 

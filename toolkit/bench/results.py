@@ -91,6 +91,10 @@ class ModelResult(Struct, frozen=True, kw_only=True):
     cases: list[Case]
     network: str | None = None
 
+    @property
+    def failed(self) -> bool:
+        return any(case.status == "failed" for case in self.cases)
+
 
 class Benchmark(Struct, frozen=True, kw_only=True):
     version: int = VERSION
@@ -103,7 +107,7 @@ class Benchmark(Struct, frozen=True, kw_only=True):
 
     @property
     def failed(self) -> bool:
-        return _any_failed(self.models)
+        return any(model.failed for model in self.models)
 
 
 class Figures(Struct, frozen=True):
@@ -156,7 +160,8 @@ class Suites(Struct, frozen=True, kw_only=True):
     @property
     def failed(self) -> bool:
         return any(
-            _any_failed(suite.models) or any(score.status == "failed" for score in suite.scores)
+            any(model.failed for model in suite.models)
+            or any(score.status == "failed" for score in suite.scores)
             for suite in self.suites
         )
 
@@ -186,10 +191,6 @@ def read_results(path: PathLike) -> Results:
         return msgspec.json.decode(text, type=Benchmark)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ToolkitError(f"{path} holds no results: {error}.\n{step}") from error
-
-
-def _any_failed(models: list[ModelResult]) -> bool:
-    return any(case.status == "failed" for model in models for case in model.cases)
 
 
 class _Head(Struct):

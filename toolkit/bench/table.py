@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 Cell = str | float | None
 
@@ -43,7 +44,7 @@ class Table:
     rows: list[dict[Column, Cell]]
     notes: list[str] = field(default_factory=list)
 
-    @property
+    @cached_property
     def columns(self) -> list[Column]:
         """Those that hold anything."""
         every = dict.fromkeys(column for row in self.rows for column in row)
@@ -51,9 +52,8 @@ class Table:
 
     def text(self) -> list[list[str]]:
         """The headings, then each row."""
-        columns = self.columns
-        body = [[column.text(row.get(column)) for column in columns] for row in self.rows]
-        return [[column.heading for column in columns], *body]
+        body = [[column.text(row.get(column)) for column in self.columns] for row in self.rows]
+        return [[column.heading for column in self.columns], *body]
 
 
 def as_csv(tables: Sequence[Table]) -> str:

@@ -1,5 +1,6 @@
 """Trains and scores the rows of a quality suite."""
 
+import functools
 import hashlib
 import math
 import statistics
@@ -37,19 +38,18 @@ class Stage:
 
 @dataclass(frozen=True)
 class Trial:
-    """A row on one dataset: its runs in order, and its test cases, or else why it has none."""
+    """A row on one dataset: its runs in order, and its test cases, if the data has that dataset."""
 
     suite: Suite
     row: Row
     dataset: Dataset
     stages: Sequence[Stage] = ()
     test: Sequence[Case] = ()
-    missing: str | None = None
+    test_sha256: str = ""
 
     @property
     def key(self) -> object:
-        inputs = self.stages, fingerprint(self.test), self.missing
-        return self.suite.sigmas, self.row, self.dataset, inputs
+        return self.suite.sigmas, self.row, self.dataset, self.stages, self.test_sha256
 
 
 class Trials:
@@ -70,6 +70,8 @@ class Trials:
         if lpips:
             Lpips()  # It may be missing, which must not show only after training.
         self._found: dict[tuple[str, str | None], list[Case]] = {}
+        # It reads a slice of every case, and many rows share their cases.
+        self._digest = functools.cache(fingerprint)
 
     def plan(self, suite: Suite) -> list[Trial]:
         """All but the noisy input, which is scored along with each."""
@@ -81,22 +83,21 @@ class Trials:
                 f"{suite.name} needs --data: a folder that holds {first}/train and "
                 f"{first}/test. Its datasets are: {folders}.\n{LAYOUT}"
             )
-        trials = []
+        rows, trials = [row for row in suite.rows if row.network or row.recipe], []
         for dataset in suite.datasets:
-            for row in (row for row in suite.rows if row.network or row.recipe):
-                if dataset not in present:
-                    missing = f"The data has no {dataset.name}/test"
-                    trials.append(Trial(suite, row, dataset, missing=missing))
-                    continue
-                test = self._cases(f"{dataset.name}/test", dataset.window is not None)
-                if len({case.paired for case in test}) > 1:
-                    raise ToolkitError(
-                        f"{dataset.name}/test mixes pairs with scans that have no partner.\n"
-                        "Give one kind, so that the scores mean one thing."
-                    )
-                names = [each.name for each in (present if suite.joint else [dataset])]
+            if dataset not in present:
+                trials += [Trial(suite, row, dataset) for row in rows]
+                continue
+            test = self._cases(f"{dataset.name}/test", dataset.window is not None)
+            if len({case.paired for case in test}) > 1:
+                raise ToolkitError(
+                    f"{dataset.name}/test mixes pairs with scans that have no partner.\n"
+                    "Give one kind, so that the scores mean one thing."
+                )
+            names = [each.name for each in (present if suite.joint else [dataset])]
+            for row in rows:
                 stages = self._stages(suite, row, dataset, names, test) if row.recipe else []
-                trials.append(Trial(suite, row, dataset, stages, test))
+                trials.append(Trial(suite, row, dataset, stages, test, self._digest(tuple(test))))
         return trials
 
     def train(self, trial: Trial, progress: Progress) -> Path | None:
@@ -116,8 +117,9 @@ class Trials:
     def run(self, trial: Trial, progress: Progress) -> list[Score]:
         """The input's score and the row's, at each sigma."""
         blank = Score(label=trial.row.label, dataset=trial.dataset.name)
-        if trial.missing:
-            return [replace(blank, status="not run", reason=trial.missing)]
+        if not trial.test:
+            reason = f"The data has no {trial.dataset.name}/test"
+            return [replace(blank, status="not run", reason=reason)]
         try:
             model = self.train(trial, progress) or str(trial.row.network)
             sigmas: Sequence[float | None] = trial.suite.sigmas or [None]
@@ -200,7 +202,7 @@ class Trials:
         setup.starting_model(recipe)
         cases = [case for place in places for case in self._cases(place, recipe.unit == "HU")]
         setup.check_apart(cases, test, "the test", "Keep each patient on one side.")
-        digest = hashlib.sha256(msgspec.json.encode([recipe, fingerprint(cases), start]))
+        digest = hashlib.sha256(msgspec.json.encode([recipe, self._digest(tuple(cases)), start]))
         return Stage(recipe, self.work / f"{recipe.network}-{digest.hexdigest()[:12]}")
 
     def _has(self, place: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.files import PathLike
+from toolkit.images.cases import centre
 from toolkit.images.phantom import FLOOR_HU, phantom
 from toolkit.images.samples import in_unit, read_samples
 from toolkit.images.scenes import CLUTTER, scene
@@ -76,14 +77,7 @@ def calibration_images(spec: Spec, slices: Slices) -> list[Batch]:
 def tuning_images(spec: Spec, slices: Slices) -> list[Batch]:
     """Small images, on which many mixes of precisions can be tried."""
     size = study_shape(spec)[2:]
-    centres = [
-        x[
-            tuple(
-                slice(max(n - m, 0) // 2, (n + m) // 2) for n, m in zip(x.shape, size, strict=True)
-            )
-        ]
-        for x in slices.calibrate
-    ]
+    centres = [centre(image, size) for image in slices.calibrate]
     air = in_unit(np.full((1, spec.channels, *size), FLOOR_HU, np.float32), spec)
     return [*_made_up(spec, TUNING_SEEDS), air] + [_as_batch(x, 1, spec) for x in centres]
 

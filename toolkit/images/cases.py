@@ -8,6 +8,8 @@ from pathlib import PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
+from toolkit.spec import Size
+
 USUAL_PIXEL_MM = 0.75
 
 
@@ -39,10 +41,11 @@ class Case:
         return goes_by(self.name, name)
 
 
-def centre(images: NDArray[np.float32], side: int) -> NDArray[np.float32]:
-    """The middle of (..., H, W), at most `side` pixels each way."""
-    top, left = (max(length - side, 0) // 2 for length in images.shape[-2:])
-    return images[..., top : top + side, left : left + side]
+def centre(images: NDArray[np.float32], size: int | Size) -> NDArray[np.float32]:
+    """The middle of (..., H, W), of at most `size`."""
+    height, width = np.broadcast_to(size, 2)
+    top, left = max(images.shape[-2] - height, 0) // 2, max(images.shape[-1] - width, 0) // 2
+    return images[..., top : top + height, left : left + width]
 
 
 def goes_by(place: str, name: str) -> bool:

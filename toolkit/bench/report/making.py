@@ -202,13 +202,12 @@ def _pictures(
 def _speed(
     model: PathLike, options: Options, ran: Identity, request: Request, progress: Progress
 ) -> ModelResult:
-    reduces = request.reduces and ran.kind == "module"
     (result,) = benchmark(
         model,
         runtime=ran.runtime,
         device=ran.device,
-        precision=[str(request.precision)] if reduces else [],
-        max_error=request.max_error if reduces else None,
+        precision=request.precision or (),
+        max_error=request.max_error,
         progress=progress,
         **options,
     ).models

@@ -10,6 +10,7 @@ import numpy as np
 from toolkit.bench.report.charts import chart
 from toolkit.bench.report.evidence import Measure, Report
 from toolkit.bench.tables import model_tables
+from toolkit.images.preview import DIFFERENCE_HU, SOFT_TISSUE_HU
 from toolkit.quality.intervals import Interval
 from toolkit.runtimes import Batch
 
@@ -19,7 +20,7 @@ STEP = {"HU": 1 / 8, None: 1 / 8192}
 # The ends of each window, and how far from 0 the difference is shown.
 WINDOWS: dict[str | None, dict[str, tuple[float, float, float]]] = {
     "HU": {
-        "Soft tissue": (-160, 240, 50),
+        "Soft tissue": (*SOFT_TISSUE_HU, DIFFERENCE_HU[1]),
         "Narrow": (-40, 40, 50),
         "Brain": (0, 80, 20),
         "Lung": (-1350, 150, 100),

@@ -148,11 +148,8 @@ class _Study:
             cut.append(regions(scan))
         self._noise("texture", np.array(cut), self.phantoms.pixel_mm)
         if anatomy is not None:
-            scanner, regions, cut = (
-                Scanner(anatomy.full, anatomy.pixel_mm),
-                _regions(anatomy.full),
-                [],
-            )
+            scanner = Scanner(anatomy.full, anatomy.pixel_mm)
+            regions, cut = _regions(anatomy.full), []
             kernel = scanner.own_kernel() or KERNEL
             for done in range(count):
                 self.progress("Scanning your slice", done, count)
