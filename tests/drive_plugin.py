@@ -38,7 +38,7 @@ trt.DimsExprs = lambda count: [None] * count
 layer.SymExprImpl = lambda value: value._expr
 builder = SimpleNamespace(constant=Constant, operation=lambda kind, a, b: Constant(a + b))
 
-shapes = [(2, 16, 24, 64), (768, 64), (448,), (4, 8, 64, 64), (2, 16, 24, 64)]
+shapes = [(2, 16, 24, 64), (1, 832, 64), (640,), (4, 8, 64, 64), (2, 16, 24, 64)]
 types = [trt.float16, trt.float16, trt.float32, trt.float16, trt.float16]
 tensors = [trt.DynamicPluginTensorDesc() for _ in shapes]
 for tensor, shape, dtype in zip(tensors, shapes, types, strict=True):

@@ -6,6 +6,7 @@ wrong result. It checks our side of the calls. It proves nothing about a real GP
 
 import contextlib
 import ctypes
+import gc
 import inspect
 import itertools
 import random
@@ -64,13 +65,15 @@ class FakeGpu:
         self.held, self.freed, self.owners = {}, [], {}
         self.queues, self.done, self.events = defaultdict(list), defaultdict(int), {}
         self.capturing, self.clock, self.engines = {}, 0, []
-        self.monkeypatch, self.eagerness = monkeypatch, 0.1
+        self.monkeypatch, self.eagerness, self.capability = monkeypatch, 0.1, (8, 9)
         runtime = SimpleNamespace(
             cudaGetDeviceCount=lambda: (0, 1),
             cudaGetDevice=lambda: (0, 0),
             cudaGetDeviceProperties=lambda _: (
                 0,
-                SimpleNamespace(name=b"Fake GPU", major=8, minor=9),
+                SimpleNamespace(
+                    name=b"Fake GPU", major=self.capability[0], minor=self.capability[1]
+                ),
             ),
         )
         monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", runtime)
@@ -90,8 +93,9 @@ class FakeGpu:
         from toolkit.runtimes import torch as runtime
 
         def in_order(stream):
-            self.cuStreamSynchronize(stream.cuda_stream)
-            self.queue(stream.cuda_stream, self.tick)
+            if stream is not None:
+                self.cuStreamSynchronize(stream.cuda_stream)
+                self.queue(stream.cuda_stream, self.tick)
             return contextlib.nullcontext()
 
         def place(cuda):
@@ -99,7 +103,7 @@ class FakeGpu:
 
         self.monkeypatch.setattr(runtime, "check", lambda device: "on Fake GPU")
         self.monkeypatch.setattr(runtime, "_device_and_stream", place)
-        self.monkeypatch.setattr(runtime, "_captured", lambda step, stream, shape: step)
+        self.monkeypatch.setattr(runtime, "_captured", lambda step, stream: step)
         self.monkeypatch.setattr(torch.cuda, "stream", in_order)
         return self
 
@@ -246,6 +250,7 @@ class FakeGpu:
         self.run_until(stream, len(self.queues[stream]))
 
     def cuStreamBeginCapture(self, stream, mode):
+        assert not gc.isenabled()
         self.capturing[stream] = []
 
     def cuStreamEndCapture(self, stream):
@@ -285,8 +290,11 @@ class FakeEngine:
     create_runtime_cache = create_runtime_config
 
     def create_execution_context(self, settings):
-        self.settings = settings
+        assert (self.strategy if settings is self else settings).name == "USER_MANAGED"
         return self
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self.strategy = strategy
 
     def set_runtime_cache(self, cache):
         return True
@@ -316,7 +324,7 @@ class FakeEngine:
         self.memory = size
 
     def execute_async_v3(self, stream):
-        assert self.memory or self.settings is self
+        assert self.memory
 
         def run():
             source, target = (

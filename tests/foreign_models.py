@@ -37,16 +37,16 @@ def _without_torchvision(module):
     return sys.modules[module]
 
 
-def swinir(window=8):
+def swinir(window=8, width=12, ratio=2):
     torch.manual_seed(0)
     network = _without_torchvision("spandrel.architectures.SwinIR").SwinIR(
         img_size=8 * window,
         in_chans=1,
-        embed_dim=12,
+        embed_dim=width,
         depths=[2],
         num_heads=[2],
         window_size=window,
-        mlp_ratio=2,
+        mlp_ratio=ratio,
         upscale=1,
         upsampler="",
     )

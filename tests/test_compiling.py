@@ -42,12 +42,14 @@ def compiling(*arguments, **environment):
 
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0"])
 def test_every_kernel_compiles_without_spills_and_uses_tensor_cores(capability):
-    found = compiling(HERE / "compile_kernels.py", capability)[capability]
+    found = compiling(HERE / "compile_kernels.py", capability)
     assert {name: (use["stack"], use["local"]) for name, use in found.items()} == dict.fromkeys(
         found, (0, 0)
     )
     plugin, _ = found.pop("plugin"), found.pop("finite")
-    assert len(found) == 16
+    assert not found.pop("prepare, tile 0")["products"] + found.pop("finish, tile 0")["products"]
+    assert len(found) == 10
+    assert found["swin 64, heads of 8, fp16, tile 0"]["reg"] <= 128
     for use in found.values():
         assert use["products"] == ["wgmma" if capability == "9.0" else "mma"]
         assert use["shared"] <= MOST_SHARED_BYTES
@@ -70,7 +72,7 @@ def test_a_graph_with_the_plugin_computes_the_model():
 
     model, image = contract(tiny_network(width=32)), phantom((1, 1, 16, 28))
     layers = dict.fromkeys(layers_of(model.network), "fp16")
-    parts = ("stages.0.swins", "stages.2.swins")
+    parts = tuple(f"stages.{stage}.swins.{block}" for stage in (0, 2) for block in (0, 1))
     reduction = Reduction(
         budget=DEFAULT_HU, data_slices=0, layers=layers, held_back={}, fused=parts
     )

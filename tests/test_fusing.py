@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import toolkit
 from fake_gpu import FakeGpu
-from helpers import assert_within, contract, reference, save_checkpoint, tiny_network
+from helpers import assert_within, contract, max_error, reference, save_checkpoint, tiny_network
 from toolkit import ToolkitError, ToolkitWarning, kernels
 from toolkit.bench import worker
 from toolkit.cli.main import app
@@ -25,10 +25,12 @@ from toolkit.export.precision import tuning
 from toolkit.export.rewrites.products import halves, layers_of
 from toolkit.export.rewriting import rewrite
 from toolkit.images.phantom import phantom
-from toolkit.runtimes import torch as torch_runtime
 
 pytest.importorskip("triton")
 
+import triton
+
+from toolkit.kernels import autotune, matmul
 from toolkit.kernels.launch import Launch
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -62,9 +64,9 @@ def launches(monkeypatch):
     return seen
 
 
-def in_fp16(model, launches, precision="fp16"):
+def in_fp16(model, launches):
     """Return how the model ran, and how many kernels one image took."""
-    options = {"runtime": "torch", "device": "cuda", "precision": precision, "max_error": 5}
+    options = {"runtime": "torch", "device": "cuda", "precision": "fp16", "max_error": 5}
     denoise = toolkit.load(model, **options)
     reduction = denoise.prepare(16, 16).reduction
     launches.clear()
@@ -73,10 +75,42 @@ def in_fp16(model, launches, precision="fp16"):
 
 
 def test_kernels_that_pass_and_win_are_used_and_remembered(model, launches, monkeypatch):
-    reduction, count = in_fp16(model, launches, "auto")
-    assert (len(reduction.fused), reduction.unfused, count) == (8, {}, 8)
+    reduction, count = in_fp16(model, launches)
+    assert (len(reduction.fused), reduction.unfused, count) == (8, {}, 10)
     monkeypatch.delattr(tuning, "Tuner")
-    assert in_fp16(model, launches, "auto") == (reduction, 8)
+    assert in_fp16(model, launches) == (reduction, 10)
+
+
+def test_the_default_precision_gets_the_kernels_within_the_limit_of_fp32(model, launches):
+    denoise = toolkit.load(model, device="cuda", runtime="torch")
+    assert max_error(denoise(IMAGE), reference(model, IMAGE)) < 0.05
+    assert denoise.spec.precision == "fp32" and launches
+    assert denoise.spec.reduction.kernel_notes() == [
+        "Fused kernels run 8 of 8 layers and blocks, with each fp32 value as a sum of two in fp16."
+    ]
+
+
+def test_kernels_with_the_error_of_fp16_do_not_pass_for_fp32(model, launches, monkeypatch):
+    monkeypatch.setitem(matmul.PARTS, "fp32", 1)
+    with pytest.warns(ToolkitWarning, match="ordinary layers are used.*failed verification"):
+        assert (
+            not toolkit.load(model, device="cuda", runtime="torch").prepare(16, 16).reduction.fused
+        )
+
+
+def test_the_fastest_tile_that_fits_is_chosen_once(monkeypatch):
+    def run(tile):
+        if tile == "too large":
+            raise triton.OutOfResources(2, 1, "shared memory")
+
+    times = {"slow": 3, "too large": 1, "fast": 2}
+    launch = SimpleNamespace(tiles=list(times), run=run)
+    monkeypatch.setattr(autotune, "_compile_all", lambda launch: None)
+    monkeypatch.setattr(autotune, "_milliseconds", lambda launch, tile: times[tile])
+    assert autotune.choose(launch, "a call", "a GPU") == "fast"
+    times["slow"] = 0
+    assert autotune.choose(launch, "a call", "a GPU") == "fast"
+    assert autotune.choose(launch, "a call", "another GPU") == "slow"
 
 
 def test_kernels_that_lose_are_not_used(model, launches, quick):
@@ -99,10 +133,10 @@ def test_kernels_that_are_wrong_or_broken_are_not_used(model, launches, monkeypa
     assert not reduction.fused and fault in reduction.unfused["head"]
 
 
-def test_the_output_says_why_a_network_has_no_kernels(tiny, model, launches, monkeypatch):
-    (note,) = in_fp16(tiny, launches)[0].kernel_notes()
-    assert note.startswith("Ordinary layers in head, stages.0.convs.0,")
-    assert note.endswith("tail: the kernels cover widths 32 and 64, not 8.")
+def test_the_output_says_why_a_part_has_no_kernel(tiny, model, launches, monkeypatch):
+    _, note = in_fp16(tiny, launches)[0].kernel_notes()
+    assert note.startswith("Ordinary layers in stages.0.swins.0, stages.0.swins.1,")
+    assert note.endswith("stages.2.swins.1: the Swin kernel covers widths 32 and 64, not 8.")
     monkeypatch.setattr(kernels, "OLDEST_CAPABILITY", 9.0)
     assert "capability 9.0, not 8.9" in in_fp16(model, launches)[0].kernel_notes()[0]
 
@@ -153,23 +187,10 @@ def test_off_the_cpu_reduced_layers_multiply_in_fp16_and_no_tensor_stays_behind(
     assert set(map(frozenset, products)) == {frozenset([torch.half]), frozenset([torch.float])}
 
 
-def test_a_model_is_captured_unless_it_waits_for_the_gpu(monkeypatch):
-    names = ("stream", "graph", "CUDAGraph", "get_sync_debug_mode", "set_sync_debug_mode")
-    cuda = {name: mock.create_autospec(getattr(torch.cuda, name)) for name in names}
-    for name, stand_in in cuda.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    cuda["stream"].return_value = mock.MagicMock()
-    step = mock.Mock()
-    torch_runtime._captured(step, "stream", (1, 1, 16, 16))()
-    assert (step.call_count, cuda["CUDAGraph"].return_value.replay.call_count) == (2, 1)
-    step.side_effect = lambda: warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
-    with pytest.warns(ToolkitWarning, match="without a CUDA graph"):
-        assert torch_runtime._captured(step, "stream", (1, 1, 16, 16)) is step
-
-
 def test_a_gpu_benchmark_has_its_baselines_and_outlives_a_failure(tiny, monkeypatch, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     gpu = FakeGpu(monkeypatch, lambda batch: reference(tiny, batch)).with_tensorrt().with_torch()
+    monkeypatch.setattr(kernels, "OLDEST_CAPABILITY", 9.0)
     nvml = mock.create_autospec(pytest.importorskip("pynvml"))
     nvml.nvmlDeviceGetMemoryInfo = lambda _: SimpleNamespace(
         used=2**20 * (50 + 400 * ("cuDevicePrimaryCtxRetain" in gpu.calls))
@@ -209,8 +230,8 @@ def test_a_gpu_benchmark_has_its_baselines_and_outlives_a_failure(tiny, monkeypa
         ("onnxruntime", "plain", "fp32", False): "not run",
         ("onnxruntime", "ours", "fp32", False): "not run",
     }
-    fastest = min(c["device_ms"] for c in found if c["variant"] == "plain" and c["device_ms"])
     for case in (case for case in found if case["status"] == "ok"):
-        assert case["device_speedup"] == fastest / case["device_ms"]
+        # The baseline that failed might have been the fastest. It is not one in fp32.
+        assert case["device_speedup"] is case["speedup_any"] is None and case["speedup"] > 0
         assert case["context_mib"] == 400 and 0 < case["device_mib"] < 1
         assert case["device_ms"] == 2

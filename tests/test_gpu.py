@@ -1,4 +1,4 @@
-"""What needs a real NVIDIA GPU, on each runtime that is installed. None of this has run yet."""
+"""What needs a real NVIDIA GPU, on each runtime that is installed."""
 
 import subprocess
 import sys
@@ -37,13 +37,56 @@ def expected(tiny):
     return reference(tiny, IMAGES)
 
 
-def test_the_shipped_model_runs_on_kernels_within_its_budget():
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", ["ct-dfds", "ct-fast"])
+def test_the_shipped_models_run_on_kernels_within_their_limits(name, precision):
     on_cuda("torch")
     pytest.importorskip("triton")
     images = scene((3, 1, 250, 380), 7)
-    with toolkit.load(runtime="torch", device="cuda", precision="fp16") as denoise:
-        assert_within(denoise(images), reference("ct-dfds", images), 1)
+    with toolkit.load(name, runtime="torch", device="cuda", precision=precision) as denoise:
+        output, expected = denoise(images), reference(name, images)
         assert denoise.spec.reduction.fused and not denoise.spec.reduction.unfused
+        # A race between streams would show as a result that changes.
+        assert all(np.array_equal(denoise(images), output) for _ in range(30))
+    if precision:
+        assert_within(output, expected, 1)
+    else:
+        assert max_error(output, expected) < 0.05
+
+
+def test_the_caller_can_capture_a_graph_of_its_own_afterwards(tiny, expected):
+    on_cuda("torch")
+    with torch.inference_mode():
+        denoise = toolkit.load(tiny, runtime="torch", device="cuda")
+        denoise(IMAGES)
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x + torch.rand_like(x)
+    graph.replay()
+    assert (y >= 1).all() and max_error(denoise(IMAGES), expected) < 0.05
+
+
+class Greedy(torch.nn.Module):
+    def forward(self, x):
+        return x + x.new_zeros(2**40 if x.is_cuda else 1)[0]
+
+
+class Impatient(torch.nn.Module):
+    def forward(self, x):
+        if x.is_cuda:
+            torch.cuda.synchronize()
+        return x
+
+
+@pytest.mark.parametrize(
+    ("network", "cause"), [(Greedy, "not enough memory"), (Impatient, "as a CUDA graph")]
+)
+def test_a_failure_is_named_and_leaves_the_gpu_usable(network, cause, tiny, expected):
+    on_cuda("torch")
+    with pytest.raises(ToolkitError, match=cause):
+        toolkit.load(network(), range=(-1024, 3071), runtime="torch", device="cuda")(IMAGES)
+    assert torch.rand(4, device="cuda").sum() > 0
+    assert max_error(toolkit.load(tiny, device="cuda")(IMAGES), expected) < 0.05
 
 
 def test_a_series_is_right_in_fp32_whatever_the_callers_settings(denoise, expected, monkeypatch):

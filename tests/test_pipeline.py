@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from msgspec.structs import replace
 from numpy.testing import assert_array_equal
@@ -13,11 +14,14 @@ from numpy.testing import assert_array_equal
 import toolkit
 from fake_gpu import FakeGpu
 from helpers import max_error, reference
-from toolkit import ToolkitError, ToolkitWarning, VerificationError
+from toolkit import ToolkitError, ToolkitWarning, UnavailableError, VerificationError, runtimes
 from toolkit.denoiser import Denoiser
+from toolkit.export.engine import target_gpu
+from toolkit.export.graph import trace
 from toolkit.gpu import arrays
 from toolkit.gpu.pipeline import IN_FLIGHT
-from toolkit.models import Model
+from toolkit.models import Model, resolve
+from toolkit.networks.contract import Contract
 from toolkit.spec import Spec
 
 trt = pytest.importorskip("tensorrt_rtx")
@@ -136,6 +140,17 @@ def test_an_engine_whose_output_has_another_shape_is_not_run(gpu, monkeypatch):
     assert gpu.clock == 0
 
 
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+def test_tensorrt_rtx_is_not_used_on_a_gpu_that_its_engines_do_not_run_on(monkeypatch, capability):
+    gpu = FakeGpu(monkeypatch, flip).with_tensorrt().with_torch()
+    gpu.capability = capability
+    assert runtimes.choose("module", None, "cuda") == ("torch", "cuda")
+    with pytest.raises(UnavailableError, match=r"do not run on Fake GPU.*\n.*--runtime torch"):
+        load()
+    # It still builds engines for other machines, which are marked as not run.
+    assert target_gpu() is None and not gpu.engines
+
+
 def test_tensorrt_rtx_captures_for_itself_and_gets_its_kernels_back(monkeypatch):
     gpu = FakeGpu(monkeypatch, flip).with_tensorrt()
     for _ in range(2):
@@ -143,6 +158,7 @@ def test_tensorrt_rtx_captures_for_itself_and_gets_its_kernels_back(monkeypatch)
     assert [engine.restored for engine in gpu.engines] == [None, b"kernels"]
     assert gpu.engines[0].cuda_graph_strategy == trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
     assert "cuStreamBeginCapture" not in gpu.calls
+    assert gpu.engines[0].memory == 64 * 16 * 24
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -226,10 +242,26 @@ def test_onnxruntime_is_bound_to_our_buffers_and_stream_at_a_fixed_size(
     assert max_error(output[:, None], reference(tiny, IMAGES[:, None])) < 0.05
     assert gpu.sessions[-1].settings["use_tf32"] == "0"
     assert gpu.sessions[-1].get_inputs()[0].shape == [1, 1, 16, 24]
+    assert gpu.calls.count("cuGraphLaunch") == 1 + len(IMAGES)
     # A file that was verified on a CPU is verified again on the GPU.
     monkeypatch.setattr(gpu, "cuMemcpyAsync", lambda *arguments: None)
     with pytest.raises(VerificationError):
         toolkit.load(tiny_onnx, runtime="onnxruntime", device="cuda").prepare(17, 17)
+
+
+def test_onnxruntime_gets_a_graph_with_no_more_nodes_than_a_plain_one(monkeypatch, tiny):
+    ort = pytest.importorskip("onnxruntime")
+    gpu, graphs = FakeGpu(monkeypatch).with_onnxruntime(), []
+    session = ort.InferenceSession
+    monkeypatch.setattr(
+        ort, "InferenceSession", lambda g, *a, **k: graphs.append(g) or session(g, *a, **k)
+    )
+    images = np.tile(IMAGES[:1, None], (1, 1, 3, 2))
+    output = toolkit.load(tiny, runtime="onnxruntime", device="cuda")(images)
+    assert gpu.sessions and max_error(output, reference(tiny, images)) < 0.05
+    model = resolve(tiny).module
+    plain = trace(Contract(model.network, replace(model.spec, size=(48, 48), batch=1)).eval())
+    assert len(onnx.load_from_string(graphs[-1]).graph.node) < 0.9 * len(plain.graph.node)
 
 
 def test_each_librarys_stream_is_understood():

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from toolkit import DEFAULT_MODEL, runtimes, tiles
 from toolkit.budget import Request, limits
 from toolkit.errors import ToolkitError, ToolkitWarning
-from toolkit.export import admission, specialise
+from toolkit.export import admission, fastest, specialise
 from toolkit.export.target import Target
 from toolkit.gpu import arrays
 from toolkit.gpu.driver import Cuda
@@ -60,8 +60,8 @@ def load(
 class Denoiser:
     """Call it on pixels in the model's unit. Threads may share it; their calls take turns.
 
-    `spec` describes the model, with the precision chosen for the latest size of image. `seam` is
-    the largest difference between two tiles where they met.
+    `spec` describes the model. Its precision, and `runtime`, are those chosen for the latest size
+    of image. `seam` is the largest difference between two tiles where they met.
     """
 
     def __init__(
@@ -80,15 +80,17 @@ class Denoiser:
         self.runtime, self.device = runtimes.choose(model.kind, runtime, device)
         admission.check_request(model, request, self.runtime, self.device)
         admission.check_weights(model)
+        self._chooses = runtime is None and self.device == "cuda" and model.kind != "engine"
         self._model: Model | None = model
         self._progress = progress
         self.seam = 0.0
-        self._loaded: dict[tuple[Shape, int], tuple[list[Runtime], Spec]] = {}
+        self._loaded: dict[tuple[Shape, int], tuple[str, fastest.Started]] = {}
         self._enqueued_on: Pipeline | None = None
         # Later sizes go to this GPU too, whichever thread asks for them.
         self._on_device = Cuda().current if self.device == "cuda" else nullcontext
         self._lock = threading.RLock()
-        admission.check_probe(model, self, self.runtime, self.device)
+        if not self._chooses:
+            admission.check_probe(model, self, self.runtime, self.device)
 
     @overload
     def __call__(self, pixels: ArrayLike) -> Batch: ...
@@ -293,16 +295,21 @@ class Denoiser:
         if self._model is None:
             raise ToolkitError("This denoiser is closed.\nCall toolkit.load again.")
         key = shape, lanes
-        started = self._loaded.pop(key, None)
-        if started is None:
+        if key not in self._loaded:
             if len(self._loaded) == LOADED_SHAPES:
                 del self._loaded[next(iter(self._loaded))]
-            target = Target.at(shape, self.runtime, self.device)
             with self._on_device():
-                started = specialise.start(
-                    self._model, shape, lanes, target, self._request, self._progress
-                )
-        self._loaded[key] = started
-        chosen = started[1]
-        self.spec = replace(self.spec, precision=chosen.precision, reduction=chosen.reduction)
-        return started
+                self._loaded[key] = self._load(self._model, shape, lanes)
+        # The latest goes last, and so is dropped last.
+        self._loaded[key] = self._loaded.pop(key)
+        self.runtime, (loaded, chosen) = self._loaded[key]
+        if (chosen.precision, chosen.reduction) != (self.spec.precision, self.spec.reduction):
+            self.spec = replace(self.spec, precision=chosen.precision, reduction=chosen.reduction)
+        return loaded, chosen
+
+    def _load(self, model: Model, shape: Shape, lanes: int) -> tuple[str, fastest.Started]:
+        if self._chooses:
+            return fastest.start(model, shape, self._request, self._progress)
+        target = Target.at(shape, self.runtime, self.device)
+        started = specialise.start(model, shape, lanes, target, self._request, self._progress)
+        return self.runtime, started

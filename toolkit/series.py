@@ -117,9 +117,9 @@ class _Denoising:
                 _check_guess(stack, found)
         denoiser = self._load(stack, progress)
         parts = stack.channels // denoiser.spec.channels
+        outcome.specs = {size: denoiser.prepare(*size, count * parts) for size, count in stack.runs}
         outcome.model, outcome.runtime = denoiser.name, denoiser.runtime
         outcome.device = denoiser.device
-        outcome.specs = {size: denoiser.prepare(*size, count * parts) for size, count in stack.runs}
         if stack.denoised_before:
             outcome.notes.add(DENOISED_BEFORE)
 

@@ -115,7 +115,9 @@ class Reduction(Struct, frozen=True, kw_only=True):
         return f"{mix}, all else in fp32" if counts else "fp32 throughout"
 
     def kernel_notes(self) -> list[str]:
-        notes = [f"Fused kernels: {', '.join(self.fused)}."] if self.fused else []
+        count = f"{len(self.fused)} of {len(self.fused) + len(self.unfused)}"
+        how = "" if self.layers else ", with each fp32 value as a sum of two in fp16"
+        notes = [f"Fused kernels run {count} layers and blocks{how}."] if self.fused else []
         for reason in dict.fromkeys(self.unfused.values()):
             parts = ", ".join(part for part, why in self.unfused.items() if why == reason)
             notes.append(f"Ordinary layers in {parts}: {reason}.")

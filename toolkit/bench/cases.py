@@ -39,15 +39,18 @@ def list_cases(
 
 
 def with_speedups(cases: list[Case]) -> list[Case]:
+    """A baseline that failed or was stopped might have been the fastest, so then there are none."""
+
     def speedup(case: Case, figure: str, *, fp32_only: bool = False) -> float | None:
         baselines = [
             getattr(other, figure)
             for other in cases
-            if (other.variant, other.device, other.status) == ("plain", case.device, "ok")
+            if (other.variant, other.device) == ("plain", case.device)
+            and other.status != "not run"
             and (other.precision == "fp32" or not fp32_only)
         ]
         own = getattr(case, figure)
-        return float(min(baselines) / own) if baselines and own else None
+        return float(min(baselines) / own) if baselines and all(baselines) and own else None
 
     return [
         replace(

@@ -21,7 +21,7 @@ def start(model: Contract, shape: Shape, device: str, *, compiled: bool) -> Runt
         return Eager(model)
     torch.backends.cudnn.benchmark = True
     if isinstance(model.network, _Halved):
-        model.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.network.to(memory_format=torch.channels_last)
     return on_gpu(model, shape, graphed=False, compiled=compiled)
 
 

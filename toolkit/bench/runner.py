@@ -1,5 +1,6 @@
 """Prepares one model's cases, runs each in fresh processes, and sums them up."""
 
+import os
 import subprocess
 import sys
 import time
@@ -98,7 +99,12 @@ class Runner:
         seconds = None if self.stop is None else max(self.stop - time.monotonic(), 0)
         try:
             finished = subprocess.run(
-                command, capture_output=True, text=True, check=False, timeout=seconds
+                command,
+                capture_output=True,
+                text=True,
+                check=False,
+                timeout=seconds,
+                env=_environment(),
             )
         except subprocess.TimeoutExpired as error:
             raise ToolkitError("It was stopped at its share of --time-limit") from error
@@ -122,6 +128,15 @@ class Runner:
             reduction=spec.reduction and replace(spec.reduction, probe=None),
         )
         return self.accuracy.judge(case, spec, np.load(self.folder / "output.npy"))
+
+
+def _environment() -> dict[str, str]:
+    """A worker must import this toolkit, which may be a checkout that is not installed."""
+    root = Path(__file__).parents[2]
+    if not (root / "pyproject.toml").exists():
+        return dict(os.environ)
+    paths = filter(None, [str(root), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def _largest(values: Iterable[float | None]) -> float | None:

@@ -46,10 +46,11 @@ def show_reduction(spec: "Spec", *, layers: bool) -> None:
     if (reduction := spec.reduction) is None:
         return
     budget = reduction.budget
-    say(
-        f"Budget: {spec.amount(budget.rms)} RMS, {budget.max:.3g} at any pixel, "
-        f"{budget.bias:.3g} bias."
-    )
+    if reduction.layers or reduction.trials:
+        say(
+            f"Budget: {spec.amount(budget.rms)} RMS, {budget.max:.3g} at any pixel, "
+            f"{budget.bias:.3g} bias."
+        )
     if reduction.trials:
         say(f"Timed on {reduction.timed_on}:")
     for trial in reduction.trials:

@@ -25,7 +25,12 @@ def build(model: Model, spec: Spec, target: Target, mix: "Mix | None" = None) ->
         from toolkit.export.graph import export_graph
 
         graph, spec = export_graph(
-            model.module, spec, for_cpu=target.for_cpu, for_gpu=target.device == "cuda", mix=mix
+            model.module,
+            spec,
+            for_cpu=target.for_cpu,
+            for_gpu=target.device == "cuda",
+            few_nodes=(target.runtime, target.device) == ("onnxruntime", "cuda"),
+            mix=mix,
         )
     if target.product == "onnx":
         return graph, spec

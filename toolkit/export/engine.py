@@ -14,14 +14,15 @@ DYNAMIC_MAX_SIDE = 1024
 
 
 def target_gpu() -> driver.Gpu | None:
-    """Return the GPU to build for, or None where TensorRT-RTX can do without one."""
+    """Return the GPU to build for, or None where TensorRT-RTX has none that it can run on."""
     trt = nvidia.library()
     try:
-        return driver.gpu()
+        nvidia.check_supports(trt, gpu := driver.gpu())
     except UnavailableError:
         if trt.__name__ != "tensorrt_rtx":
             raise
         return None
+    return gpu
 
 
 def profile_shapes(spec: Spec) -> tuple[Shape, Shape, Shape]:

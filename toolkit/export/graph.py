@@ -21,6 +21,7 @@ from toolkit.export.precision.casts import sink_casts
 from toolkit.export.precision.concats import shield_concats
 from toolkit.export.rewrites import folding
 from toolkit.export.rewrites.products import Mix
+from toolkit.export.rewrites.windows import WindowedBlock
 from toolkit.export.rewriting import rewrite
 from toolkit.networks.contract import Contract
 from toolkit.spec import AXES, INPUT, OUTPUT, Shape, Spec
@@ -32,13 +33,26 @@ IR_VERSION = 10
 
 
 def export_graph(
-    model: Contract, spec: Spec, *, for_cpu: bool, for_gpu: bool = False, mix: Mix | None = None
+    model: Contract,
+    spec: Spec,
+    *,
+    for_cpu: bool,
+    for_gpu: bool = False,
+    few_nodes: bool = False,
+    mix: Mix | None = None,
 ) -> tuple[bytes, Spec]:
-    """Rewrite `model` for the sizes in `spec` and trace it. The Spec gains the rewrites."""
+    """Rewrite `model` for the sizes in `spec` and trace it. The Spec gains the rewrites.
+
+    `few_nodes` is for a runtime that launches a kernel for each node, and would lose by the
+    division of attention that saves TensorRT memory.
+    """
     shape = None if spec.size is None else spec.usual_shape
     module = rewrite(
         Contract(model.network, spec), shape, for_cpu=for_cpu, for_gpu=for_gpu, mix=mix
     )
+    for part in module.modules():
+        if isinstance(part, WindowedBlock):
+            part.undivided = few_nodes
     unfolded = folding.WithoutFolds(module).eval()
     program = _export(module, unfolded)
     spec = module.spec

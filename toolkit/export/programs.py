@@ -29,7 +29,9 @@ def make_program(
     model: Model, spec: Spec, target: Target, request: Request, slices: Slices, progress: Progress
 ) -> tuple[Any, Spec]:
     """Return a program with the sizes in `spec`, which the caller verifies, and its Spec."""
-    if model.kind != "module" or not request.reduces:
+    # On a GPU, PyTorch has the kernels to try in fp32 too.
+    may_fuse = (target.product, target.device) == ("module", "cuda")
+    if model.kind != "module" or not (request.reduces or may_fuse):
         return build(model, spec, target)
     data = [hashlib.sha256(image.tobytes()).digest() for image in slices.verify + slices.calibrate]
     name = entry_name(model, target, request, "tuned", spec.size, spec.batch, spec.max_side, data)

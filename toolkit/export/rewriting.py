@@ -43,6 +43,7 @@ def rewrite(
             raise
         return Contract(model.network, spec).eval()  # It cannot be copied, and needs no rewrite.
     network: nn.Module = copy.network
+    fused, wrapper = spec.reduction.fused if spec.reduction else (), Contract
     with torch.no_grad(), true_fp32("cpu"):
         assign(network, mix or {})
         if isinstance(network, WaveletDFDSNet) and _is_known(network):
@@ -50,16 +51,22 @@ def rewrite(
                 network,
                 padded and (padded[0], *padded[2:]),
                 for_cpu=for_cpu,
-                fused=spec.reduction.fused if spec.reduction else (),
+                fused=fused,
             )
         else:
             network, added = general.rewrite(
-                copy, padded, for_cpu=for_cpu, for_gpu=for_gpu, eager=eager
+                copy, padded, for_cpu=for_cpu, for_gpu=for_gpu, eager=eager, fused=fused
             )
             applied = (*copy.spec.rewrites, *added)
+        if fused:
+            from toolkit.export.fusion.graph import fuse
+            from toolkit.export.fusion.layers import KernelContract
+
+            network = fuse(network.eval(), fused, spec.precision, eager=eager)
+            applied, wrapper = (*applied, "fused kernels"), KernelContract if eager else Contract
     if any(arithmetic.unsigned for arithmetic in (mix or {}).values()):
         applied = (*applied, UNSIGNED)
-    return Contract(network, replace(spec, rewrites=applied)).eval()
+    return wrapper(network, replace(spec, rewrites=applied)).eval()
 
 
 def folded(model: Contract) -> Contract:

@@ -1,5 +1,8 @@
 """Ways to run a module or a graph on test inputs."""
 
+import statistics
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from toolkit.runtimes import Batch, Runtime
 from toolkit.spec import HALVES, Spec
 
 SIMULATION = "simulation"
+FEWEST_ROUNDS, MOST_ROUNDS, TIMING_SECONDS = 5, 200, 2.0
 
 
 def reference_of(model: Model) -> parity.Reference:
@@ -68,3 +72,18 @@ def program_runner(program: Any, spec: Spec, runtime: str, device: str) -> parit
         return latest[batch.shape].run(batch)
 
     return run
+
+
+def median_times(runs: Sequence[parity.Run], batch: Batch) -> list[float]:
+    """Milliseconds per image. The runs take turns, so a slow spell falls on all alike."""
+    begun = time.perf_counter()
+    times: list[list[float]] = [[] for _ in runs]
+    for rounds in range(MOST_ROUNDS):
+        for run, taken in zip(runs, times, strict=True):
+            start = time.perf_counter()
+            run(batch)
+            taken.append(time.perf_counter() - start)
+        if rounds >= FEWEST_ROUNDS and time.perf_counter() - begun > TIMING_SECONDS:
+            break
+    # The first round may have loaded the graph.
+    return [statistics.median(taken[1:]) * 1000 / len(batch) for taken in times]

@@ -1,6 +1,8 @@
 """The CUDA driver, with every status checked. Handles and addresses are integers."""
 
 import ctypes
+import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,8 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.errors import ToolkitError, UnavailableError, require
+from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, first_line, require
 
+OUT_OF_MEMORY = 2
+"""The status, in both the driver's API and the runtime's."""
 LEGACY_STREAM = 1
 """The default stream, under the name that no build option changes."""
 
@@ -45,10 +49,23 @@ def gpu() -> Gpu:
 def checked(api: ModuleType, function: str, *arguments: Any) -> Any:
     status, *results = getattr(api, function)(*arguments)
     if int(status):
-        raise ToolkitError(
+        # Another program may give the memory back.
+        raise (UnavailableError if int(status) == OUT_OF_MEMORY else ToolkitError)(
             f"{function} failed with {status.name}.\nCheck the GPU and its memory with nvidia-smi."
         )
     return results[0] if results else None
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a capture: garbage may hold GPU memory, and freeing that would spoil the graph."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Cuda:
@@ -106,15 +123,32 @@ class Cuda:
         self.call("cuMemcpyAsync", target, source, size, stream)
 
     def captured(self, enqueue: Callable[[], None], stream: int) -> Callable[[], None]:
-        """Record what `enqueue` puts on `stream` as a graph, and return its launch."""
-        mode = self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        self.call("cuStreamBeginCapture", stream, mode)
-        try:
+        """What `enqueue` puts on `stream`, as a CUDA graph or, with a warning, as it is."""
+        # A runtime plans its memory on the first run and allocates it on the second.
+        for _ in range(2):
             enqueue()
-        finally:
-            graph = self._make("cuStreamEndCapture", "cuGraphDestroy", stream)
-        executable = self._make("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
-        return lambda: self.call("cuGraphLaunch", executable, stream)
+        self.call("cuStreamSynchronize", stream)
+        try:
+            graph = self._record(enqueue, stream)
+        except ToolkitError as error:
+            note = f"The model runs without a CUDA graph, which is slower: {first_line(error)}."
+            warnings.warn(note, ToolkitWarning, stacklevel=2)
+            return enqueue
+
+        def launch(keeps_the_runtime_alive: object = enqueue) -> None:
+            self.call("cuGraphLaunch", graph, stream)
+
+        return launch
+
+    def _record(self, enqueue: Callable[[], None], stream: int) -> int:
+        mode = self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        with collector_paused():
+            self.call("cuStreamBeginCapture", stream, mode)
+            try:
+                enqueue()
+            finally:
+                graph = self._make("cuStreamEndCapture", "cuGraphDestroy", stream)
+        return self._make("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
 
     def _make(self, create: str, destroy: str, *arguments: Any) -> int:
         handle = int(self.call(create, *arguments))

@@ -1,10 +1,15 @@
-"""Fused fp16 Triton kernels on (N, H, W, C) maps. They have run only in Triton's interpreter.
+"""Fused Triton kernels on (N, H, W, C) maps, in fp16 or with the accuracy of fp32.
 
 This module says what they cover, and does not import Triton.
 """
 
 from importlib import metadata, util
 
+# A row of so many channels in fp16 fills one load of 16 bytes.
+CHANNEL_STEP = 8
+LARGEST_SIDE = 7
+# Of a Swin block.
+WINDOW = 8
 WIDTHS = (32, 64)
 HEAD_SIZES = (8, 16)
 # Before Ampere, Triton uses no tensor cores and runs out of registers.

@@ -1,189 +1,262 @@
-"""3x3 convolutions with what surrounds them: bias, ReLU, skip, concatenation and Haar's wavelet.
+"""Convolutions on (N, H, W, C) maps, with the concatenation before them and what follows them."""
 
-Each program computes a tile of 8x16 pixels. A map's height is a multiple of 8.
-"""
+from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
-from toolkit.kernels.launch import Launch
+from toolkit.kernels import CHANNEL_STEP
+from toolkit.kernels.launch import Launch, Tile
+from toolkit.kernels.matmul import dot, load_parts, split, split_weights
 
-STEP = 16
-"""Tensor cores take rows and columns in such steps."""
-
-
-def pack(conv: nn.Conv2d, maps: int = 1) -> tuple[Tensor, Tensor]:
-    """Weights as (maps, 3, 3, C, outputs), for an input that is so many maps concatenated."""
-    assert conv.bias is not None
-    weights = conv.weight.unflatten(1, (maps, -1)).permute(1, 3, 4, 2, 0)
-    return weights.half().contiguous(), conv.bias.clone()
-
-
-def pack_head(conv: nn.Conv2d, filters: Tensor) -> tuple[Tensor, Tensor]:
-    """`conv` of the bands that 2x2 `filters` give, as one 6x6 convolution with a stride of 2."""
-    assert conv.bias is not None
-    weights = torch.einsum("obyx,bij->yixjo", conv.weight, filters[:, 0]).flatten(0, 3)
-    return F.pad(weights, [0, 0, 0, -len(weights) % STEP]).half().contiguous(), conv.bias.clone()
+# Weights are padded with zeros to whole tiles.
+WIDEST_TILE = 64
+# What a program may have on sm_86 and on sm_90.
+FEWEST_SHARED_BYTES, MOST_SHARED_BYTES = 99 * 1024, 227 * 1024
+# Rows, pixels, depth, warps and stages, by the parts of an operand.
+TILE_SHAPES = {
+    1: [(2, 64, 32, 4, 2), (4, 64, 32, 4, 2), (2, 128, 32, 8, 2), (4, 128, 32, 8, 3)],
+    2: [(2, 64, 16, 4, 2), (2, 128, 16, 8, 2), (2, 128, 32, 8, 2)],
+    "gathers": [(1, 64, 16, 4, 2), (2, 128, 16, 8, 1)],
+}
 
 
-def pack_tail(conv: nn.Conv2d, filters: Tensor) -> tuple[Tensor, Tensor]:
-    """`conv` and the inverse transform, as a convolution whose outputs are 2x2 pixels."""
-    assert conv.bias is not None
-    mixing = F.pad(filters.flatten(1), [0, STEP - 4])
-    weights = torch.einsum("bcyx,bp->yxcp", conv.weight, mixing)
-    return weights.half().contiguous(), conv.bias @ mixing
+@dataclass(frozen=True)
+class Geometry:
+    """A square kernel with zero padding, on `maps` concatenated maps of `inputs` channels each.
+
+    With `shuffle`, each position gives shuffle x shuffle pixels of `outputs` channels. `padding`
+    is that before the first pixel and after the last.
+    """
+
+    inputs: int
+    outputs: int
+    side: int
+    padding: tuple[int, int]
+    stride: int = 1
+    dilation: int = 1
+    maps: int = 1
+    shuffle: int = 1
+
+    @property
+    def gathers(self) -> bool:
+        """Rows of so few channels cannot be loaded whole, so each value is fetched by itself."""
+        return self.inputs % CHANNEL_STEP != 0
+
+    def positions(self, pixels: int) -> int:
+        reach = self.dilation * (self.side - 1) + 1
+        return (pixels + sum(self.padding) - reach) // self.stride + 1
 
 
-def conv3(
+def pack(
+    weight: Tensor,
+    bias: Tensor,
+    geometry: Geometry,
+    parts: int,
+    slopes: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> tuple[Tensor, Tensor]:
+    """The `weights` and `vectors` of a layer whose rows are ordered by pixel, then by channel.
+
+    `slopes` are those of a leaky ReLU before the skip and of one after it, for each channel.
+    """
+    # A power of two for each row keeps small weights clear of fp16's subnormal numbers.
+    scale = 2.0 ** (torch.frexp(weight.abs().amax((1, 2, 3))).exponent.clamp(min=-100) - 8.0)
+    weight = weight / scale[:, None, None, None]
+    if geometry.gathers:
+        # The image itself is never rounded to fp16.
+        table, parts = weight.permute(2, 3, 1, 0).flatten(0, 2), 2
+    else:
+        table = weight.unflatten(1, (geometry.maps, -1)).permute(1, 4, 3, 2, 0)
+    rows, columns = (-side % WIDEST_TILE for side in table.shape[-2:])
+    repeated = [
+        (torch.ones(1) if slope is None else slope).expand(geometry.shuffle**2, geometry.outputs)
+        for slope in slopes
+    ]
+    vectors = torch.stack([scale, bias, *(slope.flatten() for slope in repeated)])
+    return split_weights(F.pad(table, [0, columns, 0, rows]), parts), F.pad(vectors, [0, columns])
+
+
+def convolve(
     x: Tensor,
     weights: Tensor,
-    bias: Tensor,
+    vectors: Tensor,
+    geometry: Geometry,
     *,
-    relu: bool = False,
-    skip: Tensor | None = None,
     beside: Tensor | None = None,
+    skip: Tensor | None = None,
+    activations: tuple[bool, bool] = (False, False),
+    dtype: torch.dtype = torch.float32,
 ) -> Launch:
-    """Convolve `x`, or its concatenation with `beside`; then apply ReLU, or add `skip`."""
+    """Convolve `x`, or its concatenation with `beside`; activate, add `skip` and activate again."""
+    g, (n, h, w, c) = geometry, x.shape
+    down, across = g.positions(h), g.positions(w)
+    target = x.new_empty((n, down * g.shuffle, across * g.shuffle, g.outputs), dtype=dtype)
+    maps = [x] if beside is None else [x, beside]
+    if (c, len(maps)) != (g.inputs, g.maps) or (maps[-1].shape, maps[-1].dtype) != (
+        x.shape,
+        x.dtype,
+    ):
+        raise ValueError(f"the kernel takes {g.maps} like maps of {g.inputs} channels")
+    if skip is not None and skip.shape != target.shape:
+        raise ValueError(f"a skip of {tuple(skip.shape)} does not fit {tuple(target.shape)}")
+
+    def programs(tile: Tile) -> int:
+        rows, pixels, block = (tile.sizes[name] for name in ("ROWS", "PIXELS", "BLOCK"))
+        bands = triton.cdiv(down, rows * g.dilation) * g.dilation
+        blocks = triton.cdiv(g.outputs * g.shuffle**2, block)
+        return int(n * bands * triton.cdiv(across, pixels) * blocks)
+
     # `x` also stands in for what the kernel will not read.
-    inputs = (x, x if beside is None else beside, x if skip is None else skip, weights, bias)
-    options = {"BESIDE": beside is not None, "RELU": relu, "SKIP": skip is not None}
-    return _launch(_conv3, inputs, torch.empty_like(x), x.shape, options)
+    arguments = (x, maps[-1], x if skip is None else skip, weights, vectors, h, w, down, across)
+    constants = {
+        "INPUTS": g.inputs,
+        "OUTPUTS": g.outputs,
+        "SIDE": g.side,
+        "PADDING": g.padding[0],
+        "STRIDE": g.stride,
+        "DILATION": g.dilation,
+        "MAPS": g.maps,
+        "SHUFFLE": g.shuffle,
+        "GATHERS": g.gathers,
+        "PARTS": len(weights),
+        "TABLE_ROWS": weights.shape[-2],
+        "TABLE_COLUMNS": weights.shape[-1],
+        "BEFORE": activations[0],
+        "SKIP": skip is not None,
+        "AFTER": activations[1],
+    }
+    return Launch(_convolve, programs, (*arguments, target), constants, _tiles(g, len(weights)))
 
 
-def head(image: Tensor, weights: Tensor, bias: Tensor) -> Launch:
-    """From float32 (N, 1, 2H, 2W) to (N, H, W, C)."""
-    n, _, h, w = image.shape
-    target = image.new_empty((n, h // 2, w // 2, len(bias)), dtype=torch.float16)
-    return _launch(_head, (image, weights, bias), target, target.shape, {})
+@cache
+def _tiles(g: Geometry, parts: int) -> list[Tile]:
+    block = min(max(triton.next_power_of_2(g.outputs * g.shuffle**2), 16), WIDEST_TILE)
+    tiles = []
+    for rows, pixels, depth, warps, stages in TILE_SHAPES["gathers" if g.gathers else parts]:
+        depth = 16 if g.inputs % depth else depth
+        # A stage holds rows of the input and a column of taps. Large kernels get fewer stages.
+        values = ((rows - 1) * g.stride + g.side) * pixels + g.side * block
+        room = MOST_SHARED_BYTES if tiles else FEWEST_SHARED_BYTES
+        if stages := min(stages, room // (2 * parts * depth * values)):
+            sizes = {"ROWS": rows, "PIXELS": pixels, "BLOCK": block, "DEPTH": depth}
+            tiles.append(Tile(sizes, warps, stages))
+    return tiles
 
 
-def tail(x: Tensor, weights: Tensor, bias: Tensor) -> Launch:
-    """From (N, H, W, C) to float32 (N, 1, 2H, 2W)."""
-    n, h, w, _ = x.shape
-    target = x.new_empty((n, 1, 2 * h, 2 * w), dtype=torch.float32)
-    return _launch(_tail, (x, weights, bias), target, x.shape, {})
-
-
-def _launch(
-    kernel: object,
-    inputs: tuple[Tensor, ...],
-    target: Tensor,
-    shape: torch.Size,
-    options: dict[str, bool],
-) -> Launch:
-    n, h, w, c = shape
-    if h % 8:
-        raise ValueError(f"the kernels take heights that are multiples of 8, not {h}")
-    tiles = n * h // 8 * triton.cdiv(w, 16)
-    return Launch(kernel, tiles, (*inputs, h, w, target), {"C": c, **options}, warps=8, stages=3)
-
-
-@triton.jit(do_not_specialize=["height", "width"])
-def _conv3(
+@triton.jit(do_not_specialize=["height", "width", "down", "across"])
+def _convolve(
     source: tl.tensor,
     beside: tl.tensor,
     skip: tl.tensor,
     weights: tl.tensor,
-    bias: tl.tensor,
+    vectors: tl.tensor,
     height: tl.int32,
     width: tl.int32,
+    down: tl.int32,
+    across: tl.int32,
     target: tl.tensor,
-    C: tl.constexpr,
-    BESIDE: tl.constexpr,
-    RELU: tl.constexpr,
-    SKIP: tl.constexpr,
-) -> None:
-    row, y, x = _tile(height, width)
-    channel = tl.arange(0, C)
-    places, real = (row * width + x) * C + channel[None, :], x < width
-    total = tl.zeros((128, C), tl.float32)
-    total = _add_taps(total, source + places, weights, y, x, height, width, C, C)
-    if BESIDE:
-        total = _add_taps(total, beside + places, weights + 9 * C * C, y, x, height, width, C, C)
-    total += tl.load(bias + channel)[None, :]
-    if RELU:
-        total = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
-    if SKIP:
-        total += tl.load(skip + places, real, 0.0).to(tl.float32)
-    tl.store(target + places, total.to(tl.float16), real)
-
-
-@triton.jit(do_not_specialize=["height", "width"])
-def _head(
-    image: tl.tensor,
-    weights: tl.tensor,
-    bias: tl.tensor,
-    height: tl.int32,
-    width: tl.int32,
-    target: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    row, y, x = _tile(height, width)
-    channel = tl.arange(0, C)
-    total = tl.zeros((128, C), tl.float32)
-    for start in range(0, 36, 16):
-        tap = start + tl.arange(0, 16)
-        down, across = (tap // 6 - 2)[None, :], (tap % 6 - 2)[None, :]
-        inside = _inside(2 * y + down, 2 * x + across, 2 * height, 2 * width) & (down < 4)
-        patch = tl.load(image + (2 * row + down) * 2 * width + 2 * x + across, inside, 0.0)
-        filters = tl.load(weights + tap[:, None] * C + channel[None, :])
-        total = tl.dot(patch.to(tl.float16), filters, total)
-    total += tl.load(bias + channel)[None, :]
-    tl.store(target + (row * width + x) * C + channel[None, :], total.to(tl.float16), x < width)
-
-
-@triton.jit(do_not_specialize=["height", "width"])
-def _tail(
-    source: tl.tensor,
-    weights: tl.tensor,
-    bias: tl.tensor,
-    height: tl.int32,
-    width: tl.int32,
-    image: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    row, y, x = _tile(height, width)
-    centres = source + (row * width + x) * C + tl.arange(0, C)[None, :]
-    total = _add_taps(tl.zeros((128, 16), tl.float32), centres, weights, y, x, height, width, C, 16)
-    corner = tl.arange(0, 16)[None, :]
-    places = (2 * row + corner // 2) * 2 * width + 2 * x + corner % 2
-    tl.store(image + places, total + tl.load(bias + corner), (x < width) & (corner < 4))
-
-
-@triton.jit
-def _tile(height: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's pixels as columns: the row in the batch, the row in its image, and x."""
-    tile, across, pixel = tl.program_id(0), (width + 15) // 16, tl.arange(0, 128)[:, None]
-    top = tile // across * 8
-    return top + pixel // 16, top % height + pixel // 16, tile % across * 16 + pixel % 16
-
-
-@triton.jit
-def _inside(y: tl.tensor, x: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
-    # Without a sign, negative is too large: one comparison tests both ends.
-    return (y.to(tl.uint32) < height.to(tl.uint32)) & (x.to(tl.uint32) < width.to(tl.uint32))
-
-
-@triton.jit
-def _add_taps(
-    total: tl.tensor,
-    centres: tl.tensor,
-    weights: tl.tensor,
-    y: tl.tensor,
-    x: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    C: tl.constexpr,
+    INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-) -> tl.tensor:
-    """Add the nine matrix products of a 3x3 convolution with zero padding."""
-    first = weights + tl.arange(0, C)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
-    for tap in range(9):
-        down, across = tap // 3 - 1, tap % 3 - 1
-        inside = _inside(y + down, x + across, height, width)
-        values = tl.load(centres + (down * width + across) * C, inside, 0.0)
-        total = tl.dot(values, tl.load(first + tap * C * OUTPUTS), total)
-    return total
+    SIDE: tl.constexpr,
+    PADDING: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DILATION: tl.constexpr,
+    MAPS: tl.constexpr,
+    SHUFFLE: tl.constexpr,
+    GATHERS: tl.constexpr,
+    PARTS: tl.constexpr,
+    TABLE_ROWS: tl.constexpr,
+    TABLE_COLUMNS: tl.constexpr,
+    BEFORE: tl.constexpr,
+    SKIP: tl.constexpr,
+    AFTER: tl.constexpr,
+    ROWS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Each program computes `BLOCK` channels of `ROWS` rows of `PIXELS`, `DEPTH` inputs at a time.
+
+    Its rows lie `DILATION` apart, so that one row of the input serves up to `SIDE` of them.
+    """
+    COLUMNS: tl.constexpr = OUTPUTS * SHUFFLE * SHUFFLE
+    program, blocks = tl.program_id(0), (COLUMNS + BLOCK - 1) // BLOCK
+    strips, bands = tl.cdiv(across, PIXELS), tl.cdiv(down, ROWS * DILATION) * DILATION
+    band, image = program // blocks // strips % bands, program // blocks // strips // bands
+    top = band // DILATION * DILATION * ROWS + band % DILATION
+    x = (program // blocks % strips * PIXELS + tl.arange(0, PIXELS))[:, None]
+    column = (program % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
+    weights += tl.arange(0, DEPTH)[:, None] * TABLE_COLUMNS + column
+    first_y, first_x, lane = top * STRIDE - PADDING, x * STRIDE - PADDING, tl.arange(0, DEPTH)
+    totals = (tl.zeros((PIXELS, BLOCK), tl.float32),) * ROWS
+
+    if GATHERS:
+        for start in range(0, SIDE * SIDE * INPUTS, DEPTH):
+            tap, channel = ((start + lane) // INPUTS)[None, :], ((start + lane) % INPUTS)[None, :]
+            at_x = first_x + tap % SIDE * DILATION
+            wanted = _within(at_x, width) & (tap < SIDE * SIDE)
+            table = load_parts(weights + start * TABLE_COLUMNS, TABLE_ROWS * TABLE_COLUMNS, PARTS)
+            for row in tl.static_range(ROWS):
+                at_y = first_y + (row * STRIDE + tap // SIDE) * DILATION
+                places = ((image * height + at_y) * width + at_x) * INPUTS + channel
+                values = tl.load(source + places, wanted & _within(at_y, height), 0.0)
+                totals = _added(totals, row, split(values, PARTS), table)
+    else:
+        CHUNKS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+        TAP: tl.constexpr = TABLE_ROWS * TABLE_COLUMNS
+        for step in range(MAPS * SIDE * CHUNKS):
+            start, tap = step % CHUNKS * DEPTH, step // CHUNKS
+            at_x, channel = first_x + tap % SIDE * DILATION, (start + lane)[None, :]
+            origin = source if MAPS == 1 else tl.where(tap < SIDE, source, beside)
+            first = origin + (((image * height + first_y) * width + at_x) * INPUTS + channel)
+            tables = ()
+            for dy in tl.static_range(SIDE):
+                pointers = weights + ((tap * SIDE + dy) * TAP + start * TABLE_COLUMNS)
+                tables += (load_parts(pointers, MAPS * SIDE * SIDE * TAP, PARTS),)
+            for line in tl.static_range((ROWS - 1) * STRIDE + SIDE):
+                real = _within(at_x, tl.where(_within(first_y + line * DILATION, height), width, 0))
+                if INPUTS % DEPTH != 0:
+                    real &= channel < INPUTS
+                operand = split(tl.load(first + line * DILATION * INPUTS * width, real, 0.0), PARTS)
+                for row in tl.static_range(ROWS):
+                    if line >= row * STRIDE and line < row * STRIDE + SIDE:
+                        totals = _added(totals, row, operand, tables[line - row * STRIDE])
+
+    # A position's pixels in one row of the target are adjacent, with their channels.
+    RUN: tl.constexpr = SHUFFLE * OUTPUTS
+    for row in tl.static_range(ROWS):
+        y = top + row * DILATION
+        places = (((image * down + y) * SHUFFLE + column // RUN) * across + x) * RUN + column % RUN
+        real = (x < tl.where(y < down, across, 0)) & (column < COLUMNS)
+        total = totals[row] * tl.load(vectors + column) + tl.load(vectors + TABLE_COLUMNS + column)
+        if BEFORE:
+            total = _leaky(total, tl.load(vectors + 2 * TABLE_COLUMNS + column))
+        if SKIP:
+            total += tl.load(skip + places, real, 0.0).to(tl.float32)
+        if AFTER:
+            total = _leaky(total, tl.load(vectors + 3 * TABLE_COLUMNS + column))
+        tl.store(target + places, total, real)
+
+
+@triton.jit
+def _added(totals: tl.tuple, ROW: tl.constexpr, a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    """`totals`, with `a @ b` added to one of them."""
+    result = ()
+    for row in tl.static_range(len(totals)):
+        result += (dot(a, b, totals[row]) if row == ROW else totals[row],)
+    return result
+
+
+@triton.jit
+def _within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    # Without a sign, negative is too large: one comparison tests both ends.
+    return index.to(tl.uint32) < size.to(tl.uint32)
+
+
+@triton.jit
+def _leaky(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    return tl.where(x < 0, x * slope, x)

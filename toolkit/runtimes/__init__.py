@@ -77,29 +77,41 @@ def check_computes(runtime: str, device: str, precisions: Iterable[Precision]) -
         )
 
 
+def out_of_memory(shape: tuple[int, ...]) -> UnavailableError:
+    return UnavailableError(
+        f"There is not enough memory for a batch of {shape}.\n"
+        "Close other programs that use the device, or use a smaller batch or image."
+    )
+
+
+def able(kind: str, device: str) -> list[str]:
+    """The runtimes that take this kind of model on `device`, whether or not they are installed."""
+    return [name for name, e in RUNTIMES.items() if kind in e.kinds and device in e.devices]
+
+
 def choose(kind: str, runtime: str | None, device: str | None) -> tuple[str, str]:
-    """Return the runtime and device for a kind of model. What was asked for is never replaced."""
+    """The first runtime that works, and the device. What was asked for is never replaced."""
     check_device(device)
     if runtime is not None and runtime not in RUNTIMES:
         raise ToolkitError(f"There is no runtime {runtime!r}.\nChoose from: {', '.join(RUNTIMES)}.")
     device = device or ("cuda" if kind == "engine" or runtime == "tensorrt" else "cpu")
-    able = [name for name, e in RUNTIMES.items() if kind in e.kinds and device in e.devices]
-    if kind == "baseline" and (not able or runtime not in (None, *able)):
+    names = able(kind, device)
+    if kind == "baseline" and (not names or runtime not in (None, *names)):
         raise ToolkitError(
             "BM3D and K-SVD run only on NumPy, on a CPU.\nDrop --runtime and --device."
         )
-    if not able:
+    if not names:
         raise ToolkitError("An engine runs only on cuda.\nOn a CPU, use its model or ONNX file.")
-    if runtime is not None and runtime not in able:
+    if runtime is not None and runtime not in names:
         raise ToolkitError(
-            f"{runtime} cannot run this model on {device}.\nChoose from: {', '.join(able)}."
+            f"{runtime} cannot run this model on {device}.\nChoose from: {', '.join(names)}."
         )
     reasons = []
-    for name in [runtime] if runtime else able:
+    for name in [runtime] if runtime else names:
         try:
             backend(name).check(device)
         except UnavailableError as error:
-            if runtime or len(able) == 1:
+            if runtime or len(names) == 1:
                 raise
             reasons.append(f"\n  {name}: {str(error).splitlines()[0]}")
         else:

@@ -6,9 +6,12 @@ from types import ModuleType
 from typing import Any
 
 from toolkit.errors import UnavailableError, require
+from toolkit.gpu.driver import Gpu
 
 # In order of preference, with the extra that installs each.
 LIBRARIES = {"tensorrt": "tensorrt", "tensorrt_rtx": "tensorrt-rtx"}
+# What TensorRT-RTX's portable engines run on. Turing needs engines of its own, and has less fp32.
+RTX_CAPABILITIES = ("8.0", "8.6", "8.9", "12.0", "12.1")
 
 
 def library(name: str | None = None) -> ModuleType:
@@ -20,6 +23,15 @@ def library(name: str | None = None) -> ModuleType:
             'pip install ".[tensorrt]", or ".[tensorrt-rtx]", which builds without a GPU.'
         )
     return require(name, LIBRARIES[name])
+
+
+def check_supports(trt: ModuleType, gpu: Gpu) -> None:
+    if trt.__name__ == "tensorrt_rtx" and gpu.capability not in RTX_CAPABILITIES:
+        raise UnavailableError(
+            f"TensorRT-RTX engines do not run on {gpu.name}, of compute capability "
+            f"{gpu.capability}.\nUse --runtime torch, or install the full TensorRT: "
+            'pip install ".[tensorrt]"'
+        )
 
 
 @functools.cache

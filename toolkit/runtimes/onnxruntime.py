@@ -16,7 +16,7 @@ import onnx.parser
 from toolkit.errors import ToolkitError, UnavailableError, first_line, require
 from toolkit.gpu.driver import Cuda, gpu
 from toolkit.gpu.pipeline import Bound, Pipeline
-from toolkit.runtimes import Batch, Runtime
+from toolkit.runtimes import Batch, Runtime, out_of_memory
 from toolkit.runtimes.plan import Piece
 from toolkit.runtimes.schedule import Schedule, Step, thread_count
 from toolkit.spec import AXES, GROUPS, INPUT, OUTPUT, Precision, Shape, Spec
@@ -102,11 +102,13 @@ def _bind(cuda: Cuda, graph: bytes, shape: Shape) -> Bound:
     options = ort.RunOptions()
     options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
-    def launch() -> None:
+    def enqueue() -> None:
         with _explained(shape):
             session.run_with_iobinding(binding, options)
 
-    return Bound(source, target, stream, launch)
+    cuda.call("cuMemsetD32Async", source, 0, math.prod(shape), stream)
+    # ONNX Runtime's own CUDA graphs belong to the thread that recorded them.
+    return Bound(source, target, stream, cuda.captured(enqueue, stream))
 
 
 @contextmanager
@@ -114,6 +116,8 @@ def _explained(shape: tuple[int, ...]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Its errors share no base class.
+        if re.search("Failed to allocate|out of memory|ALLOC_FAILED", str(error)):
+            raise out_of_memory(shape) from error
         raise ToolkitError(
             f"ONNX Runtime cannot run the graph on {shape}: {_cause(error)}.\n"
             "Export it for that size with --res."

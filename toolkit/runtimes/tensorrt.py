@@ -2,12 +2,11 @@
 
 import hashlib
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from toolkit import cache
-from toolkit.errors import ToolkitError, ToolkitWarning, first_line
+from toolkit.errors import ToolkitError
 from toolkit.gpu.driver import Cuda, gpu
 from toolkit.gpu.pipeline import Bound, Pipeline
 from toolkit.runtimes import Runtime, nvidia
@@ -16,7 +15,8 @@ from toolkit.spec import INPUT, OUTPUT, Engine, Precision, Shape, Spec
 
 def check(device: str) -> str:
     trt = nvidia.library()
-    return f"{trt.__name__} {trt.__version__} on {gpu().name}"
+    nvidia.check_supports(trt, here := gpu())
+    return f"{trt.__name__} {trt.__version__} on {here.name}"
 
 
 def precisions(device: str) -> set[Precision]:
@@ -68,26 +68,17 @@ class _Context:
         return Bound(source, target, self._stream, start(shape, source, target))
 
     def _start(self, shape: Shape, source: int, target: int) -> Callable[[], None]:
-        # Left to itself, TensorRT takes the memory that the profile's largest shape needs.
         strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self._create(strategy, shape, source, target)
-        if size := self._context.update_device_memory_size_for_shapes():
-            self._context.set_device_memory(self._cuda.memory(size), size)
-        self._run_once()
-        try:
-            self._replay = self._cuda.captured(self._enqueue, self._stream)
-        except ToolkitError as error:
-            self._run_once()
-            note = f"The engine runs without a CUDA graph, which is slower: {first_line(error)}."
-            warnings.warn(note, ToolkitWarning, stacklevel=2)
-            return self._enqueue
-        return self._launch
+        return self._cuda.captured(self._enqueue, self._stream)
 
     def _start_rtx(self, shape: Shape, source: int, target: int) -> Callable[[], None]:
         """TensorRT-RTX compiles on first use, and knows when its kernels are ready to capture."""
         trt = self._trt
         self._config = config = self._engine.create_runtime_config()
         self._require(config is not None, "create a runtime configuration")
+        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        config.set_execution_context_allocation_strategy(strategy)
         config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         # Otherwise the kernels that were verified would later be swapped for others.
         eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
@@ -100,7 +91,8 @@ class _Context:
         warm = stored is not None and kernels.deserialize(stored)
         self._require(config.set_runtime_cache(kernels), "use its runtime cache")
         self._create(config, shape, source, target)
-        self._run_once()
+        self._enqueue()
+        self._cuda.call("cuStreamSynchronize", self._stream)
         if not warm and (compiled := kernels.serialize()) is not None:
             cache.put(name, bytes(compiled))
         return self._enqueue
@@ -114,17 +106,12 @@ class _Context:
         # A larger output would be written past the end of its buffer.
         made = tuple(context.get_tensor_shape(OUTPUT))
         self._require(made == shape, f"keep the shape {shape}, and gives {made}")
-
-    def _run_once(self) -> None:
-        self._enqueue()
-        self._cuda.call("cuStreamSynchronize", self._stream)
+        # Left to itself, TensorRT takes the memory that the profile's largest shape needs.
+        if size := context.update_device_memory_size_for_shapes():
+            context.set_device_memory(self._cuda.memory(size), size)
 
     def _enqueue(self) -> None:
         self._require(self._context.execute_async_v3(self._stream), "run the engine")
-
-    def _launch(self) -> None:
-        """A method, so that the graph keeps alive the context whose kernels it holds."""
-        self._replay()
 
     def _require(self, succeeded: bool, action: str) -> None:
         if not succeeded:

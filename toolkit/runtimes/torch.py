@@ -1,6 +1,7 @@
-"""PyTorch: eager on a CPU, and in a CUDA graph on a GPU, where it has never run."""
+"""PyTorch: eager on a CPU, and in a CUDA graph on a GPU."""
 
 import copy
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,9 +12,9 @@ import torch
 from torch import nn
 
 from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, first_line
-from toolkit.gpu.driver import Cuda, gpu
+from toolkit.gpu.driver import Cuda, collector_paused, gpu
 from toolkit.gpu.pipeline import Bound, Pipeline
-from toolkit.runtimes import Batch, Runtime
+from toolkit.runtimes import Batch, Runtime, out_of_memory
 from toolkit.spec import Precision, Shape, Spec
 
 
@@ -67,7 +68,7 @@ def on_gpu(module: nn.Module, shape: Shape, *, graphed: bool, compiled: bool = F
                 target.copy_(model(source))
 
         step()  # Kernels are compiled and chosen here, which a graph cannot record.
-        launch = _captured(step, stream, shape) if graphed else step
+        launch = _captured(step, stream) if graphed else step
         return Bound(source.data_ptr(), target.data_ptr(), stream.cuda_stream, launch)
 
     return Pipeline(cuda, shape, bind)
@@ -79,25 +80,39 @@ def _device_and_stream(cuda: Cuda) -> tuple[torch.device, torch.cuda.Stream]:
     return device, torch.cuda.Stream(device)
 
 
-def _captured(
-    step: Callable[[], None], stream: torch.cuda.Stream, shape: Shape
-) -> Callable[[], None]:
+def _captured(step: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
     """`step` as a CUDA graph, unless it reads the GPU's results on the host."""
     if _synchronises(step):
         note = "The model waits for the GPU part-way, so it runs without a CUDA graph, more slowly."
         warnings.warn(note, ToolkitWarning, stacklevel=2)
         return step
-    graph = torch.cuda.CUDAGraph()
-    # The outer stream is restored even after a failed capture, which the inner one is not.
-    with _running("cuda", shape), torch.cuda.stream(stream):  # noqa: SIM117
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            step()
+    try:
+        graph = capture(step, stream)
+    except UnavailableError:
+        raise
+    except (ToolkitError, RuntimeError) as error:
+        raise ToolkitError(
+            f"The model runs, but cannot be recorded as a CUDA graph: {first_line(error)}.\n"
+            "Its forward must not wait for the GPU or copy from the host. Change that, or use "
+            "another --runtime."
+        ) from error
 
     def replay(keeps_tensors_alive: object = step) -> None:
         with torch.cuda.stream(stream):
             graph.replay()
 
     return replay
+
+
+def capture(step: Callable[[], None], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    """Record `step`, which has run before, and leave the caller's state as it was."""
+    with torch.inference_mode(False), collector_paused():
+        graph = torch.cuda.CUDAGraph()
+        # The outer stream is restored even after a failed capture, which the inner one is not.
+        with torch.cuda.stream(stream):  # noqa: SIM117
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                step()
+    return graph
 
 
 def _synchronises(step: Callable[[], None]) -> bool:
@@ -114,11 +129,19 @@ def _synchronises(step: Callable[[], None]) -> bool:
 @contextmanager
 def _running(device: str, shape: tuple[int, ...], *, without_tf32: bool = True) -> Iterator[None]:
     try:
-        with torch.inference_mode(), true_fp32(device) if without_tf32 else nullcontext():
+        # A tensor that is made in inference mode cannot be written to outside it. A capture makes
+        # such tensors for torch's random generator, which the caller's own captures write to.
+        with (
+            torch.inference_mode(device == "cpu"),
+            torch.no_grad(),
+            true_fp32(device) if without_tf32 else nullcontext(),
+        ):
             yield
     except ToolkitError:
         raise
     except Exception as error:  # The user's own code may raise anything.
+        if re.search("out of memory|ALLOC_FAILED|can't allocate memory", str(error)):
+            raise out_of_memory(shape) from error
         raise ToolkitError(
             f"The model fails on a batch of {shape}: {first_line(error)}.\n"
             "It must map (N, C, H, W) to the same shape. Give --multiple N if its sides must be "

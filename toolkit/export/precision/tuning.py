@@ -1,23 +1,28 @@
-"""Makes the program for a reduced precision: fits a mix, verifies it and, for `auto`, races it."""
+"""Makes the best program for a precision: fits a mix, tries the kernels, verifies and times."""
 
 import dataclasses
-import statistics
-import time
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
 
 from toolkit import parity, runtimes
-from toolkit.budget import Request
+from toolkit.budget import Request, limits
 from toolkit.errors import ToolkitError, ToolkitWarning, VerificationError, first_line
 from toolkit.export.building import build
 from toolkit.export.cases import Slices, study_shape, verification_cases
-from toolkit.export.precision import fusing
+from toolkit.export.fusion import coverage
 from toolkit.export.precision.search import Fit, Search
-from toolkit.export.runners import cpu_runners, graph_runner, program_runner, reference_of
+from toolkit.export.runners import (
+    cpu_runners,
+    graph_runner,
+    median_times,
+    program_runner,
+    reference_of,
+)
 from toolkit.export.target import Target
 from toolkit.models import Model
 from toolkit.networks.contract import Contract
@@ -36,7 +41,6 @@ MARGINS = ((0.85, 0.85), (0.8, 0.65), (0.5, 0.4))
 VERIFIED_SHARE = 0.9
 # A mix must be this much faster than a simpler one to replace it.
 WORTHWHILE = 1.02
-FEWEST_ROUNDS, MOST_ROUNDS, RACE_SECONDS = 5, 200, 2.0
 LISTED_LAYERS = 8
 
 
@@ -64,18 +68,23 @@ class Tuner:
         self._model, self._spec, self._request, self._target = model, spec, request, target
         self._slices, self._progress = slices, progress
         self._budget = request.budget(spec)
-        self._search = Search(
-            _for_study(model.module, spec), slices, progress, for_cpu=target.for_cpu
-        )
         self._cases = verification_cases(spec, slices, reduced=True)
         self._cases["probe"] = parity.probe_input(spec)
         self._expected: dict[str, Batch] = {}
+
+    @cached_property
+    def _search(self) -> Search:
+        model = _for_study(self._model.module, self._spec)
+        return Search(model, self._slices, self._progress, for_cpu=self._target.for_cpu)
 
     def run(self) -> tuple[Any, Spec]:
         runtime, device = self._target.runtime, self._target.device
         if self._request.precision == "auto":
             assert runtime is not None and device is not None
             return self._fastest(runtime, device)
+        if not self._request.reduces:
+            chosen = self._with_kernels(self._exact())
+            return chosen.program, chosen.spec
         self._exact()
         precision = cast(Precision, self._request.precision)
         # On a GPU, attention is fused only in fp16 or bf16.
@@ -98,7 +107,7 @@ class Tuner:
         halves = [half for half in HALVES if half in backend.precisions(device)]
         ladders: list[Ladder] = [("fp16",), ("bf16",), ("int8",)]
         ladders += [(half, "int8") for half in halves[:1]]
-        best = self._exact()
+        best = self._with_kernels(self._exact())
         trials = {best.name: Trial(best.name, self._race([best])[0], None)}
         for ladder in ladders:
             try:
@@ -121,13 +130,15 @@ class Tuner:
 
     def _with_kernels(self, ordinary: _Candidate) -> _Candidate:
         """The same mix on our kernels, if they run, pass and win. Its Spec says why not."""
-        if ordinary.spec.precision != "fp16":
+        if ordinary.spec.precision not in ("fp32", "fp16"):
             return ordinary
-        found = fusing.obstacles(self._model.module, self._spec, self._target, ordinary.fit.layers)
+        ladder: Ladder = ("fp16",) if ordinary.spec.precision == "fp16" else ()
+        in_fp16 = ordinary.fit.layers if ladder else None
+        found = coverage.obstacles(self._model.module, self._spec, self._target, in_fp16)
         unfused = {part: reason for part, reason in found.items() if reason}
         if fused := tuple(part for part in found if part not in unfused):
             try:
-                rival = self._build(("fp16",), ordinary.fit, fused)
+                rival = self._build(ladder, ordinary.fit, fused)
                 self._verify(rival)
                 ordinary_ms, rival_ms = self._race([ordinary, rival])
             except ToolkitError as error:
@@ -186,24 +197,14 @@ class Tuner:
         return _Candidate(name, program, spec, fit, run)
 
     def _verify(self, candidate: _Candidate) -> None:
-        name, budget = f"{self._model.name} in {candidate.name}", self._budget.times(VERIFIED_SHARE)
+        name = f"{self._model.name} in {candidate.name}"
+        budget = limits(candidate.spec).times(VERIFIED_SHARE)
         for case, batch in self._cases.items():
             output = candidate.run(batch)
             parity.check(name, case, output, self._expected[case], candidate.spec, budget)
 
     def _race(self, candidates: Sequence[_Candidate]) -> list[float]:
-        """Median milliseconds per image. They take turns, so a slow spell falls on all alike."""
-        batch, begun = self._cases["scene 1"], time.perf_counter()
-        times: list[list[float]] = [[] for _ in candidates]
-        for rounds in range(MOST_ROUNDS):
-            for candidate, taken in zip(candidates, times, strict=True):
-                start = time.perf_counter()
-                candidate.run(batch)
-                taken.append(time.perf_counter() - start)
-            if rounds >= FEWEST_ROUNDS and time.perf_counter() - begun > RACE_SECONDS:
-                break
-        # The first round may have loaded the graph.
-        return [statistics.median(taken[1:]) * 1000 / len(batch) for taken in times]
+        return median_times([each.run for each in candidates], self._cases["scene 1"])
 
     def _nothing_fits(self, precision: Precision, fit: Fit) -> ToolkitError:
         name, rms = self._model.name, self._spec.amount(self._budget.rms)

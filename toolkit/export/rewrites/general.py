@@ -1,6 +1,6 @@
 """The rewrites that depend on the size or the device, for any network after its swaps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -29,18 +29,28 @@ ROUNDING_SHARE = 0.25
 
 
 def rewrite(
-    model: Contract, shape: Shape | None, *, for_cpu: bool, for_gpu: bool, eager: bool
+    model: Contract,
+    shape: Shape | None,
+    *,
+    for_cpu: bool,
+    for_gpu: bool,
+    eager: bool,
+    fused: Collection[str],
 ) -> tuple[nn.Module, list[str]]:
-    """Use up the network of `model`, for an input of `shape` or any. Name the rewrites."""
+    """Use up the network of `model`, for an input of `shape` or any. Name the rewrites.
+
+    The parts in `fused` are left as they are, for their kernels.
+    """
     network, applied = model.network, []
     for path, module in list(network.named_modules()):
         if isinstance(module, dran.Mixed) and model.spec.batch is not None:
             module.one_by_one = True
             applied.append("kernels mixed for each image")
-        if isinstance(module, qae.Three) and for_gpu and (one := module.merged()) is not module:
+        merges = for_gpu and not fused
+        if isinstance(module, qae.Three) and merges and (one := module.merged()) is not module:
             network.set_submodule(path, one)
             applied.append("merged quadratic convolutions")
-    applied += _order_windows(network, shape, for_cpu=for_cpu)
+    applied += _order_windows(network, shape, fused, for_cpu=for_cpu)
     if shape is not None and for_cpu:
         if type(network) is CTformer:
             network.denoise_tiles = _tile_by_tile(network.denoise_tiles)  # type: ignore[method-assign,assignment]
@@ -53,8 +63,14 @@ def rewrite(
     return network, sorted(dict.fromkeys(applied), key=GROUPS.__eq__)
 
 
-def _order_windows(network: nn.Module, shape: Shape | None, *, for_cpu: bool) -> list[str]:
-    blocks = {path: m for path, m in network.named_modules() if isinstance(m, swin.ForeignBlock)}
+def _order_windows(
+    network: nn.Module, shape: Shape | None, fused: Collection[str], *, for_cpu: bool
+) -> list[str]:
+    blocks = {
+        path: module
+        for path, module in network.named_modules()
+        if isinstance(module, swin.ForeignBlock) and f"{path}.block" not in fused
+    }
     calls = record_shapes(network, shape) if blocks and shape else {}
     applied = []
     for path, foreign in blocks.items():

@@ -37,13 +37,15 @@ def rewrite(
 ) -> tuple[nn.Module, tuple[str, ...]]:
     """Use up a folded `network`. Return a module for this (N, H, W), or any, and its rewrites.
 
-    The parts in `fused` get Triton kernels, which needs a shape.
+    The Swin blocks in `fused` are left as they are, for their kernel.
     """
     applied = ["folded norms"] if _swin_blocks(network) else []
     stages = [
         stage
         for name, stage in network.stages.named_children()
-        if isinstance(stage, Stage) and stage.swins and f"stages.{name}.swins" not in fused
+        if isinstance(stage, Stage)
+        and stage.swins
+        and not any(part.startswith(f"stages.{name}.swins.") for part in fused)
     ]
     blocks = [block for stage in stages for block in _swin_blocks(stage)]
     if any(arithmetic_of(block.attn.qkv).attention in HALVES for block in blocks):
@@ -65,11 +67,6 @@ def rewrite(
         return tables, (*applied, GROUPS)
     for stage in stages:
         stage.swins = nn.Sequential(WindowedBlocks(stage.swins, bands))
-    if fused:
-        from toolkit.export.rewrites.fused import fuse
-
-        fuse(network, fused)
-        applied.append("fused kernels")
     return network, tuple(applied)
 
 

@@ -32,12 +32,13 @@ class WindowedBlock(nn.Module):
     """Apply `block` to a table with the layout `source`; return rows for the layout `self.layout`.
 
     Windows that need a mask come last. With `for_cpu` they all run a group at a time; otherwise
-    the unmasked and the masked ones each run at once.
+    the unmasked and the masked ones each run at once, or with `undivided` all together.
     """
 
     index: Tensor
     kinds: Tensor
     masks: Tensor
+    undivided = False
 
     def __init__(self, block: SwinBlock, source: Layout, *, for_cpu: bool) -> None:
         super().__init__()
@@ -78,6 +79,8 @@ class WindowedBlock(nn.Module):
             return map_groups(
                 attend, self.index, *([self.kinds] if self.masked else []), store=store
             )
+        if self.undivided:
+            return attend(self.index, self.kinds if self.masked else None).flatten(0, 1)
         inner = len(self.index) - self.masked
         cuts = [0, inner // 2, inner] if self.halved and inner > HALVED_WINDOWS else [0, inner]
         parts = [attend(self.index[start:stop]) for start, stop in pairwise(cuts) if stop]

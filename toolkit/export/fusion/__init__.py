@@ -1,0 +1,1 @@
+"""Puts the layers of any network on the Triton kernels."""
