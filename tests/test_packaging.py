@@ -39,6 +39,8 @@ def test_the_wheel_holds_only_the_package_and_exports_outside_the_checkout(tmp_p
     )
     assert done.returncode == 0, done.stderr
     assert "Verified on openvino:" in done.stdout
+    # Only progress: no library's warning, nor nanobind's list of what outlived Python.
+    assert done.stderr.splitlines() == ["Tracing", "Verifying on openvino"]
     assert (tmp_path / "ct-dfds.onnx").is_file()
 
 

@@ -1,7 +1,5 @@
 """The `toolkit` command. Exit codes: 0 done, 1 failed or refused, 2 wrong usage."""
 
-import atexit
-import gc
 import signal
 import sys
 import warnings
@@ -53,8 +51,6 @@ def _root(
 
 
 def main() -> None:
-    # Otherwise Python ends with a second's search for cycles among PyTorch's objects.
-    atexit.register(gc.freeze)
     # Unwinding removes what is half written.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with warnings.catch_warnings():
