@@ -278,20 +278,6 @@ def test_a_multi_frame_file_that_lacks_a_frame_is_an_error(tmp_path):
         toolkit.read(path)
 
 
-def test_signed_jpeg_2000_keeps_its_sign(tmp_path, identity):
-    stored = np.full((64, 64), -2048, np.int16)
-    stored[20:] = 40
-    dataset = pydicom.dcmread(write_ct(tmp_path / "in", stored, PixelPaddingValue=-2048))
-    dataset.compress(uid.JPEG2000Lossless)
-    dataset.save_as(tmp_path / "in")
-    toolkit.denoise(tmp_path / "in", tmp_path / "out", **identity)
-    assert (pixels(tmp_path / "out") == stored).all()
-    dataset.Rows = 32
-    dataset.save_as(tmp_path / "in")
-    with pytest.raises(ToolkitError, match="compressed pixels have another size"):
-        toolkit.read(tmp_path / "in")
-
-
 @pytest.mark.parametrize(("colours", "change"), [("MONOCHROME2", 10), ("MONOCHROME1", -10)])
 def test_a_radiograph_is_seen_as_it_is_displayed(tmp_path, unitless, colours, change):
     stored = np.tile(np.linspace(1000, 2000, 21), (16, 1)).astype(np.uint16)

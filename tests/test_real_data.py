@@ -135,8 +135,21 @@ def test_an_identity_model_returns_identical_pixels_in_valid_files(
             assert [a.get(key) for key in GEOMETRY] == [b.get(key) for key in GEOMETRY]
             private = [[each for each in d if is_private_value(each)] for d in (a, b)]
             assert private[0] == private[1]
-            if "TransferSyntaxUID" in a.file_meta:
+            syntax = a.file_meta.get("TransferSyntaxUID")
+            if syntax and pydicom.pixels.get_decoder(syntax).is_available:
                 assert np.array_equal(a.pixel_array, b.pixel_array)
+
+
+def test_every_transfer_syntax_gives_the_pixels_of_the_uncompressed_file(data):
+    folder = data / "formats/ct_transfer_syntaxes"
+    plain = pydicom.dcmread(folder / "ct_implicit_le.dcm")
+    expected = pydicom.pixels.apply_modality_lut(plain.pixel_array, plain)
+    errors = {
+        path.name: np.abs(toolkit.read(path).pixels[0, 0] - expected).max()
+        for path in folder.iterdir()
+    }
+    assert errors.pop("ct_jpegls_near_lossless.dcm") == 1
+    assert list(errors.values()) == [0] * 8
 
 
 @pytest.mark.filterwarnings("ignore::toolkit.ToolkitWarning")

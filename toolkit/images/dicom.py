@@ -1,7 +1,6 @@
 """A DICOM series: ordered by geometry, and decoded a frame at a time."""
 
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,20 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
-from pydicom.encaps import generate_frames
-from pydicom.pixels.decoders.base import get_decoder
 from pydicom.pixels.utils import iter_pixels
 from pydicom.tag import Tag
 
-from toolkit.errors import ToolkitError
-from toolkit.images.dicom_header import Header, Kind, frame_groups, in_groups, open_dataset
+from toolkit.images import dicom_jpeg
+from toolkit.images.dicom_header import (
+    Header,
+    Kind,
+    frame_groups,
+    in_groups,
+    low_bits,
+    open_dataset,
+)
 from toolkit.images.dicom_writer import write_series
 from toolkit.images.stack import Derivation, Frame, Place, Results, Stack, reading
 
-GPL_DECODED = (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit)
 PIXEL_DATA = Tag("PixelData")
 DEFERRED_BYTES = 2**20
-JPEG_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -97,15 +99,8 @@ def _pixels(header: Header, dataset: Dataset, start: int) -> Iterator[NDArray[An
     syntax, frames = header.kind.syntax, header.kind.frames
     if frames == 1 and not syntax.is_compressed:
         return iter([_plain(header.kind, dataset)])
-    if syntax in GPL_DECODED and not get_decoder(syntax).is_available:
-        raise ToolkitError(
-            f"{header.path} is compressed as {syntax.name}, whose decoder is under the GPL and "
-            'not installed.\nInstall it from the toolkit checkout: pip install ".[jpeg]"'
-        )
     if syntax.is_compressed and syntax != uid.RLELossless:
-        for stream in generate_frames(dataset.PixelData, number_of_frames=frames):
-            if _coded_size(stream) != header.kind.size:
-                raise ValueError("its compressed pixels have another size than its header says")
+        return dicom_jpeg.frames(header, dataset, start)
     on_disk = frames > 1 and not syntax.is_compressed and not syntax.is_deflated
     source = header.path if on_disk and dataset.preamble else dataset
     return iter_pixels(source, indices=range(start, frames) if start else None)
@@ -113,28 +108,11 @@ def _pixels(header: Header, dataset: Dataset, start: int) -> Iterator[NDArray[An
 
 def _plain(kind: Kind, dataset: Dataset) -> NDArray[Any]:
     """The usual slice, in a fraction of the time of pydicom's decoder."""
-    (low, high), order = kind.limits, "<" if kind.syntax.is_little_endian else ">"
-    dtype = np.dtype(f"{order}{'i' if low else 'u'}{kind.bits_allocated // 8}")
+    order = "<" if kind.syntax.is_little_endian else ">"
+    dtype = np.dtype(f"{order}{kind.type_code}")
     element = dataset.get_item(PIXEL_DATA)
     content, length = element.value if element else b"", math.prod(kind.size) * dtype.itemsize
     if not length <= len(content) <= length + 1 or (order == ">" and dtype.itemsize != 2):
         return next(iter_pixels(dataset))
     stored = np.frombuffer(content, dtype, math.prod(kind.size)).reshape(kind.size)
-    # The bits above those stored may hold anything.
-    unused = kind.bits_allocated - (high - low).bit_length()
-    return (stored << unused) >> unused if unused else stored
-
-
-def _coded_size(stream: bytes) -> tuple[int, int] | None:
-    """A decoder takes memory for the size that the stream claims, whatever the header says."""
-    if not stream.startswith(b"\xff\xd8"):
-        right, bottom, left, top = struct.unpack_from(">8x4I", stream, stream.index(b"\xffO\xffQ"))
-        return bottom - top, right - left
-    place = 2
-    while stream[place] == 0xFF:
-        if stream[place + 1] in JPEG_FRAME_MARKERS:
-            rows, columns = struct.unpack_from(">5xHH", stream, place)
-            return rows, columns
-        filler = stream[place + 1] == 0xFF
-        place += 1 if filler else 2 + int.from_bytes(stream[place + 2 : place + 4])
-    return None
+    return low_bits(stored, kind.bits_stored)

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pydicom
+from numpy.typing import NDArray
 from pydicom import Dataset, uid
 from pydicom.tag import Tag
 
@@ -78,6 +79,19 @@ class Kind(NamedTuple):
     def enhanced(self) -> bool:
         return "Enhanced" in self.sop_class.name
 
+    @property
+    def signed(self) -> bool:
+        return self.limits[0] < 0
+
+    @property
+    def bits_stored(self) -> int:
+        return (self.limits[1] - self.limits[0]).bit_length()
+
+    @property
+    def type_code(self) -> str:
+        """NumPy's name for a stored value, without its byte order."""
+        return f"{'i' if self.signed else 'u'}{self.bits_allocated // 8}"
+
 
 @dataclass(frozen=True, slots=True)
 class Header:
@@ -87,6 +101,12 @@ class Header:
     kind: Kind
     position_mm: float
     number: int
+
+
+def low_bits(stored: NDArray[Any], bits: int) -> NDArray[Any]:
+    """The bits above these may hold anything. In a signed type, the last of these is the sign."""
+    unused = 8 * stored.itemsize - bits
+    return (stored << unused) >> unused if unused > 0 else stored
 
 
 def starts_like_dicom(start: bytes) -> bool:
