@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal
 
 from toolkit import artifacts
 from toolkit.errors import ToolkitError
@@ -28,7 +28,7 @@ SHIPPED: dict[str, str] = tomllib.loads((WEIGHTS / "shipped.toml").read_text("ut
 BASELINE_OPTIONS = ("range", "clamp", "arguments", "channels")
 
 Kind = Literal["module", "baseline", "onnx", "engine"]
-Source: TypeAlias = "PathLike | nn.Module"
+type Source = PathLike | nn.Module
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def resolve(
     return Model(name, "engine", artifacts.engine_spec(content, path, rebuild_step), None, content)
 
 
-def anchored(model: "Source | None", options: Options) -> tuple["Source | None", Options]:
+def anchored(model: Source | None, options: Options) -> tuple[Source | None, Options]:
     """The same, for a process in another working directory."""
     if isinstance(model, str | os.PathLike) and str(model) not in SHIPPED | NETWORKS | BASELINES:
         model = str(Path(model).absolute())
@@ -115,7 +115,7 @@ def anchored(model: "Source | None", options: Options) -> tuple["Source | None",
     return model, options
 
 
-def own_code(model: "Source | None") -> str:
+def own_code(model: Source | None) -> str:
     """What tells two versions of a user's network apart, as far as that can be seen."""
     if not isinstance(model, str | os.PathLike):
         return repr(model)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -21,8 +21,6 @@ from toolkit.errors import ToolkitError
 from toolkit.files import PathLike, staged
 from toolkit.images.scan import discreet
 from toolkit.progress import Progress, silent
-
-T = TypeVar("T", ModelResult, list[Score])
 
 
 def run_suites(
@@ -111,7 +109,9 @@ class _Steps:
         self.done = self.resumed = 0
         self.known: dict[str, bytes] = {}
 
-    def take(self, title: str, key: object, work: Callable[[Progress], T], kind: type[T]) -> T:
+    def take[T: (ModelResult, list[Score])](
+        self, title: str, key: object, work: Callable[[Progress], T], kind: type[T]
+    ) -> T:
         def report(what: str, done: int, total: int | None) -> None:
             self.progress(f"Row {self.done + 1} of {self.total} ({title}): {what}", done, total)
 

@@ -4,12 +4,8 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from typing import TypeVar
 
 from toolkit.spec import Size
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # Enough for the next round of the widest CPU.
 MOST_FRAMES, MOST_PIXELS = 16, 2**22
@@ -19,7 +15,7 @@ def frames_ahead(size: Size) -> int:
     return max(1, min(MOST_FRAMES, MOST_PIXELS // math.prod(size)))
 
 
-def mapped_ahead(
+def mapped_ahead[T, R](
     pool: Executor, work: Callable[[T], R], items: Iterable[T], ahead: int
 ) -> Iterator[R]:
     """Like `pool.map`, but it takes an item only when fewer than `ahead` others wait."""

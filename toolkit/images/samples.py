@@ -1,7 +1,6 @@
 """Images to test a model on: made up in its unit, or picked from the user's."""
 
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +12,6 @@ from toolkit.spec import Spec
 
 # What a model without a unit sees as 1.
 WHITE_HU = 1400
-
-T = TypeVar("T")
 
 
 def in_unit(hu: NDArray[np.float32], spec: Spec) -> NDArray[np.float32]:
@@ -50,5 +47,5 @@ def read_samples(path: Path, spec: Spec, most: int) -> list[Sample]:
         return samples
 
 
-def _spread(items: list[T], most: int) -> list[T]:
+def _spread[T](items: list[T], most: int) -> list[T]:
     return [items[round(i)] for i in np.linspace(0, len(items) - 1, min(len(items), most))]

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import warnings
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from toolkit.errors import ToolkitError, first_line
 from toolkit.spec import Spec
 
-M = TypeVar("M", bound=nn.Module)
 TRIAL_SIDE = 64
 
 
@@ -78,7 +77,7 @@ def sides_taken(network: nn.Module, spec: Spec, *, multiple_known: bool) -> Spec
     return spec
 
 
-def duplicate(network: M) -> M:
+def duplicate[M: nn.Module](network: M) -> M:
     # `weight_norm` and the like leave tensors with a history, which deepcopy refuses.
     derived = {
         id(value): value.detach().clone()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 
 ABDOMEN_WINDOW = (-300.0, 300.0)
 SSIM_WINDOW = 7
-
-Array = TypeVar("Array", bound=Any)
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ def score(image: NDArray[Any], truth: NDArray[Any], window: tuple[float, float])
     )
 
 
-def ssim_map(a: Array, b: Array, local_mean: Callable[[Array], Array]) -> Array:
+def ssim_map[Array: Any](a: Array, b: Array, local_mean: Callable[[Array], Array]) -> Array:
     """SSIM (Wang et al. 2004) for a data range of 1, on NumPy arrays or tensors.
 
     As in scikit-image's default, windows are uniform and covariances are sample covariances.
