@@ -38,8 +38,8 @@ def folder(tmp_path_factory):
 def test_no_command_is_missed():
     blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", README)).splitlines()
     others = [line.partition("#")[0].strip() for line in blocks if not line.startswith("toolkit ")]
-    # test_packaging.py covers the first, the last runs these tests, and no test runs the demo.
-    assert others == ["pip install .", "make demo", "make test"]
+    # .ci/run runs the first two, and test_packaging.py covers the last.
+    assert others == ["make demo", "make test", "pip install ."]
     assert len(COMMANDS) == len(blocks) - len(others)
 
 

@@ -1,8 +1,11 @@
 """Errors whose messages are written for the user, and the warning category that goes with them."""
 
 import importlib
+import sys
 from types import ModuleType
 from typing import Any
+
+EXTRAS_UP_TO_3_14 = ("cpu", "gpu", "tensorrt", "tensorrt-rtx")
 
 
 class ToolkitError(Exception):
@@ -40,7 +43,9 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        too_new = extra in EXTRAS_UP_TO_3_14 and sys.version_info >= (3, 15)
+        python = " with Python 3.14, the latest that it is built for" if too_new else ""
         raise UnavailableError(
             f"{module} cannot be imported ({first_line(error)}).\n"
-            f'Install it from the toolkit checkout: pip install ".[{extra}]"'
+            f'Install it from the toolkit checkout{python}: pip install ".[{extra}]"'
         ) from error
