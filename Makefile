@@ -14,7 +14,7 @@ demo: .venv/.demo
 	@cp "$$($(BIN)/python -c "$(SAMPLE)")" demo/slice.dcm
 	$(BIN)/toolkit denoise demo/slice.dcm -o demo/denoised.dcm --model demo/ct-dfds.onnx --preview demo/before-after.png
 	@printf '\n3/3 Timing a 512x512 slice, beside a plain export.\n'
-	$(BIN)/toolkit bench --res 512
+	$(BIN)/toolkit bench --res 512 --runtime openvino
 	@$(ON_WANTED) || echo "This ran without ONNX Runtime, which needs Python $(WANTED)."
 	@echo "Open demo/before-after.png: it shows the slice before and after, and what was removed."
 	@echo "Next, try your own images, or a report on what the model does to an image:"
