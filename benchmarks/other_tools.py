@@ -1,6 +1,7 @@
 """Gives the same jobs to toolkit and to other tools: python other_tools.py CT_SLICE.dcm
 
 It needs monai, polygraphy, ldct-benchmark and spandrel. Nothing is downloaded: weights are random.
+MONAI 1.6 does not import beside torch 2.16, so run it with torch 2.13.
 """
 
 # ruff: noqa: E402

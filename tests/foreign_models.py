@@ -1,7 +1,7 @@
 """Networks made of other people's libraries. Each has random weights that all matter."""
 
 import sys
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 import torch.nn.functional as F
@@ -53,11 +53,17 @@ def swinir(window=8):
     return stirred(network)
 
 
-def monai_unet(norm="instance"):
-    from monai.networks.nets import UNet
+def raw_monai_unet(*arguments, **options):
+    """MONAI 1.6 marks a class of another network with a decorator that torch 2.16 lacks."""
+    with patch.object(torch.jit, "interface", lambda kind: kind, create=True):
+        from monai.networks.nets import UNet
 
     torch.manual_seed(0)
-    network = stirred(UNet(2, 1, 1, (4, 8, 8, 16, 16), (2, 2, 2, 2), num_res_units=1, norm=norm))
+    return UNet(2, 1, 1, *arguments, **options)
+
+
+def monai_unet(norm="instance"):
+    network = stirred(raw_monai_unet((4, 8, 8, 16, 16), (2, 2, 2, 2), num_res_units=1, norm=norm))
     # As a trained one's, its output then stays within the range.
     network.model[2][1].conv.unit0.conv.weight.data *= 0.1
     network.model[2][0].adn.N = nn.Identity()

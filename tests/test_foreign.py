@@ -63,10 +63,7 @@ def test_the_multiple_and_the_smallest_side_are_found_by_trying():
 
 
 def test_where_pytorch_itself_rounds_wildly_the_reference_is_float64(tmp_path):
-    from monai.networks.nets import UNet
-
-    torch.manual_seed(0)
-    network = UNet(2, 1, 1, (4, 8, 8), (2, 2))
+    network = foreign.raw_monai_unet((4, 8, 8), (2, 2))
     passed = toolkit.export_model(network, tmp_path / "m.onnx", res=64, **RANGE).spec.verification
     air = next(case for case in passed.cases if case.case == "empty air")
     assert air.fp32_error > 1 > air.max
