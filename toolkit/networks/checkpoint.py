@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError, first_line
+from toolkit.networks import old_checkpoint
 from toolkit.spec import METADATA_KEY, Spec
 
 Tensors = dict[str, Tensor]
@@ -57,12 +58,21 @@ def save(network: nn.Module, spec: Spec, path: Path) -> None:
     path.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: spec.to_json()}))
 
 
+def _named(harmless: Any) -> tuple[str, Any]:
+    if isinstance(harmless, tuple):
+        return harmless[1], harmless[0]
+    return f"{harmless.__module__}.{harmless.__name__}", harmless
+
+
 def read(path: Path) -> Stored:
     try:
         if path.suffix.lower() == ".safetensors":
             return Stored(_unwrapped(safetensors.torch.load_file(path)))
-        with torch.serialization.safe_globals(HARMLESS):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        if old_checkpoint.is_old(path):
+            content = old_checkpoint.load(path, dict(map(_named, HARMLESS)))
+        else:
+            with torch.serialization.safe_globals(HARMLESS):
+                content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise nearly anything.
         # torch's own text advises weights_only=False, which we do not offer.
         cause = "" if "weights_only" in str(error) else f" ({first_line(error)})"
