@@ -31,18 +31,25 @@ test: .venv/.test
 		$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # Installs nothing: it uses .venv if there is one, and otherwise PYTHON with what that has.
-# The tests get 150 s and the benchmark 300 s, and neither's failure stops the other.
-GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
-GPU_TESTS := tests/test_kernels.py tests/test_gpu.py
+# That is looked up outside this folder, where .python-version does not redirect pyenv.
+HOST_PYTHON = $(shell cd / && $(PYTHON) -c 'import sys; print(sys.executable)' 2>/dev/null)
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(HOST_PYTHON),$(PYTHON))
+GPU_TESTS := tests/test_gpu.py tests/test_kernels.py tests/test_kernel_networks.py
 GPU_RESULTS ?= benchmarks/ct-dfds-512-gpu.json
+GPU_PROFILE ?= $(basename $(GPU_RESULTS))-profile.json
+WITHIN := timeout --signal=INT --kill-after=5
 
+# The limits add up to under ten minutes, and no step's failure stops the next.
 gpu:
+	@$(GPU_PYTHON) benchmarks/check_gpu_host.py
 	$(GPU_PYTHON) -m toolkit doctor
 	@draft=$$(mktemp -d)/results.json; status=0; \
-	timeout --signal=INT --kill-after=5 150 $(GPU_PYTHON) -m pytest $(GPU_TESTS) || status=1; \
+	OMP_NUM_THREADS=2 $(WITHIN) 150 $(GPU_PYTHON) -m pytest -n auto --maxprocesses 12 \
+		$(GPU_TESTS) || status=1; \
 	$(GPU_PYTHON) -m toolkit bench --res 512 --device cuda --precision fp16 --runs 200 \
-		--time-limit 300 --json "$$draft" || status=1; \
+		--time-limit 360 --json "$$draft" || status=1; \
 	if [ -f "$$draft" ]; then mv "$$draft" "$(GPU_RESULTS)"; echo "Wrote $(GPU_RESULTS)"; fi; \
+	$(WITHIN) 45 $(GPU_PYTHON) -m benchmarks.gpu_profile "$(GPU_PROFILE)" || status=1; \
 	rmdir "$${draft%/*}"; exit $$status
 
 # Without ONNXRUNTIME_ROOT, conda-forge gives it, with the JSON and hash libraries.

@@ -1,4 +1,4 @@
-"""Names, in one message, every package that `make gpu` needs and this Python lacks."""
+"""Stops `make gpu` before it starts, if this Python lacks any package or sees no GPU."""
 
 import sys
 from importlib.util import find_spec
@@ -38,4 +38,12 @@ if __name__ == "__main__":
         sys.exit(
             f"make gpu needs packages that this Python lacks: {', '.join(missing)}.\n"
             f"Install them: {sys.executable} -m pip install {' '.join(missing)}"
+        )
+
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit(
+            f"make gpu needs an NVIDIA GPU, and torch {torch.__version__} sees none.\n"
+            "Run it on a machine with a GPU, its driver and a CUDA build of torch."
         )

@@ -14,7 +14,7 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 gc.set_threshold(100_000)
 
 SLOWEST = ("every_network", "engine", "real_data", "products", "precision", "export", "readme")
-SLOWEST += ("foreign", "host", "fusing", "denoiser", "compiling")
+SLOWEST += ("foreign", "host", "fusing", "denoiser", "compiling", "kernels", "kernel_networks")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,10 +1,16 @@
 import json
+import subprocess
+import sys
 
 import pytest
+from msgspec.structs import replace
 
 import toolkit
 from helpers import cli
+from toolkit.bench import runner
+from toolkit.bench.cases import with_speedups
 from toolkit.bench.published import published_for
+from toolkit.bench.results import Case
 from toolkit.models import resolve
 
 
@@ -46,6 +52,27 @@ def test_cases_are_stopped_at_the_time_limit_and_the_file_is_still_written(tiny_
     cases = json.loads((tmp_path / "r.json").read_text())["models"][0]["cases"]
     assert {(case["device"], case["status"]) for case in cases} == {("cpu", "failed")}
     assert all("--time-limit" in case["reason"] for case in cases)
+
+
+def test_no_speed_up_is_shown_beside_a_baseline_that_did_not_finish():
+    eager = Case(runtime="torch", device="cuda", variant="plain", median_ms=8, device_ms=6)
+    ours = replace(eager, variant="ours", precision="fp16", median_ms=2, device_ms=1)
+    compiled = Case(runtime="torch", device="cuda", variant="plain", precision="fp16")
+    for baseline, expected in [
+        (replace(compiled, median_ms=4, device_ms=3), (4, 2, 3)),
+        (replace(compiled, status="not run"), (4, 4, 6)),
+        (replace(compiled, status="failed"), (4, None, None)),
+    ]:
+        found = with_speedups([ours, eager, baseline])[0]
+        assert (found.speedup, found.speedup_any, found.device_speedup) == expected
+
+
+def test_a_worker_imports_the_checkout_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    # Without site, nothing that is installed can be found.
+    command = [sys.executable, "-SP", "-c", "import toolkit; print(toolkit.__file__)"]
+    found = subprocess.check_output(command, cwd=tmp_path, env=runner._environment(), text=True)
+    assert found.strip() == toolkit.__file__
 
 
 def test_the_papers_figures_stand_only_beside_the_papers_network_and_size(tiny):

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -98,14 +99,18 @@ def test_kernels_with_the_error_of_fp16_do_not_pass_for_fp32(model, launches, mo
         )
 
 
-def test_the_fastest_tile_that_fits_is_chosen_once(monkeypatch):
-    def run(tile):
+def test_the_fastest_tile_that_fits_and_is_right_is_chosen_once(monkeypatch):
+    def run(self, tile="slow"):
         if tile == "too large":
             raise triton.OutOfResources(2, 1, "shared memory")
+        source = self.arguments[0]
+        return self.output.copy_(source.flip(0) if tile == "wrong" else source)
 
-    times = {"slow": 3, "too large": 1, "fast": 2}
-    launch = SimpleNamespace(tiles=list(times), run=run)
-    monkeypatch.setattr(autotune, "_compile_all", lambda launch: None)
+    times = {"slow": 3, "too large": 1, "wrong": 1, "fast": 2}
+    launch = Launch(None, None, (torch.zeros(9), torch.zeros(9)), {}, list(times))
+    monkeypatch.setattr(Launch, "run", run)
+    monkeypatch.setattr(Launch, "warm_up", lambda self, tile: None)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(autotune, "_milliseconds", lambda launch, tile: times[tile])
     assert autotune.choose(launch, "a call", "a GPU") == "fast"
     times["slow"] = 0

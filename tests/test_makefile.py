@@ -66,3 +66,12 @@ def test_a_later_python_runs_the_demo_without_onnx_runtime_but_not_the_tests(mak
 def test_an_older_python_is_refused(make):
     done = make("demo", pythons={"python3": (3, 12)})
     assert done.returncode and "Found no Python 3.14 or later" in done.stderr
+
+
+def test_make_gpu_names_every_missing_package_before_it_starts_anything(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    command = ["make", "gpu", f"GPU_PYTHON={tmp_path}/bin/python"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    (advice,) = (line for line in done.stderr.splitlines() if "pip install" in line)
+    assert {"msgspec", "platformdirs", "pywavelets", "pydicom"} <= set(advice.split())
+    assert done.returncode and not done.stdout

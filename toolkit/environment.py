@@ -22,7 +22,6 @@ PACKAGES = (
     "triton",
     "cuda-bindings",
     "pydicom",
-    "pylibjpeg-libjpeg",
 )
 
 
@@ -64,7 +63,7 @@ def describe() -> Environment:
 
 
 def doctor() -> Environment:
-    """Check each runtime on each device, engine building, kernels, JPEG and the cache."""
+    """Check each runtime on each device, engine building, kernels and the cache."""
     found = describe()
     try:
         gpu, trt = target_gpu(), nvidia.library()
@@ -85,7 +84,5 @@ def doctor() -> Environment:
             "onnxruntime and onnxruntime-gpu overwrite each other.\nUninstall both, then add one."
         )
         found.checks.append(Check("onnxruntime packages", False, advice))
-    jpeg = found.packages.get("pylibjpeg-libjpeg")
-    found.checks.append(Check("lossless JPEG", bool(jpeg), jpeg or 'pip install ".[jpeg]" (GPL)'))
     found.checks.append(Check("cache", is_writable(cache.folder()), str(cache.folder())))
     return found

@@ -64,7 +64,7 @@ def footnotes(results: Results) -> list[str]:
             f"Times are per image, host to host, over {results.runs * results.processes} runs, and "
             "memory is the whole process's, except under Device. Error is against PyTorch, on "
             f"{'the worst slice' if on_data else 'a phantom'}. Speed-up is over the fastest plain "
-            "path in fp32, or in any precision."
+            "path in fp32, or in any precision, and is left out if one of those failed."
         )
     if isinstance(results, Suites) and results.resumed:
         notes.append(f"Rows taken from an earlier run that stopped or failed: {results.resumed}.")

@@ -2,6 +2,8 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +16,8 @@ from toolkit.runtimes.torch import capture
 
 # One timing takes so many launches in a CUDA graph, since Python is slower than a kernel.
 LAUNCHES, TIMINGS = 10, 5
+# Of the largest value. Tile sizes differ only in the order of their sums.
+TOLERANCES = {torch.float16: 4e-3, torch.float32: 1e-4}
 
 _chosen: dict[object, Tile] = {}
 
@@ -31,23 +35,33 @@ def run(launch: Launch) -> Tensor:
 
 
 def choose(launch: Launch, *identity: str) -> Tile:
-    """The fastest of the tiles that fit this GPU. `identity` names the call and the GPU."""
+    """The fastest tile that fits and agrees with the first. `identity` names the call and GPU."""
     if len(launch.tiles) == 1:
         return launch.tiles[0]
     name = cache.key("tile", kernels.triton_version(), identity)
     if (stored := cache.get(name)) is not None:
         return launch.tiles[int(stored)]
-    _compile_all(launch)
-    times = {}
+    _compile_all(launch := _on_noise(launch))
+    expected, times = launch.run().clone(), {}
+    limit = TOLERANCES[expected.dtype] * expected.abs().max()
     for index, tile in enumerate(launch.tiles):
-        try:
-            launch.run(tile)
-        except triton.OutOfResources:  # Too little shared memory. The first tile always fits.
-            continue
-        times[index] = _milliseconds(launch, tile)
+        launch.output.fill_(torch.nan)
+        # A model is verified with one tile size, and may be tuned again to another.
+        with suppress(triton.OutOfResources):
+            if (launch.run(tile) - expected).abs().max() <= limit:
+                times[index] = _milliseconds(launch, tile)
     best = min(times, key=times.__getitem__, default=0)
     cache.put(name, str(best).encode())
     return launch.tiles[best]
+
+
+def _on_noise(launch: Launch) -> Launch:
+    """The first image is blank, which would hide a wrong index and can be faster than real ones."""
+    source, *others = launch.arguments
+    assert isinstance(source, Tensor)
+    generator = torch.Generator(source.device).manual_seed(0)
+    noise = torch.empty_like(source).normal_(generator=generator)
+    return replace(launch, arguments=(noise, *others))
 
 
 def _compile_all(launch: Launch) -> None:

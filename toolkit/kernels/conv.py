@@ -135,7 +135,7 @@ def convolve(
 @cache
 def _tiles(g: Geometry, parts: int) -> list[Tile]:
     block = min(max(triton.next_power_of_2(g.outputs * g.shuffle**2), 16), WIDEST_TILE)
-    tiles = []
+    tiles: list[Tile] = []
     for rows, pixels, depth, warps, stages in TILE_SHAPES["gathers" if g.gathers else parts]:
         depth = 16 if g.inputs % depth else depth
         # A stage holds rows of the input and a column of taps. Large kernels get fewer stages.

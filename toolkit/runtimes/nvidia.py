@@ -19,7 +19,7 @@ def library(name: str | None = None) -> ModuleType:
     name = name or next(filter(importlib.util.find_spec, LIBRARIES), None)
     if name is None:
         raise UnavailableError(
-            "TensorRT is not installed.\nInstall it from the toolkit checkout: "
+            "TensorRT is not installed.\nInstall it from the toolkit checkout, with Python 3.14: "
             'pip install ".[tensorrt]", or ".[tensorrt-rtx]", which builds without a GPU.'
         )
     return require(name, LIBRARIES[name])
