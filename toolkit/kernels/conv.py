@@ -19,7 +19,7 @@ WIDEST_TILE = 64
 FEWEST_SHARED_BYTES, MOST_SHARED_BYTES = 99 * 1024, 227 * 1024
 # Rows, pixels, depth, warps and stages, by the parts of an operand.
 TILE_SHAPES = {
-    1: [(2, 64, 32, 4, 2), (4, 64, 32, 4, 2), (2, 128, 32, 8, 2), (4, 128, 32, 8, 3)],
+    1: [(2, 64, 32, 4, 2), (4, 64, 16, 4, 3), (2, 128, 32, 8, 2), (4, 128, 16, 8, 4)],
     2: [(2, 64, 16, 4, 2), (2, 128, 16, 8, 2), (2, 128, 32, 8, 2)],
     "gathers": [(1, 64, 16, 4, 2), (2, 128, 16, 8, 1)],
 }
@@ -112,6 +112,7 @@ def convolve(
 
     # `x` also stands in for what the kernel will not read.
     arguments = (x, maps[-1], x if skip is None else skip, weights, vectors, h, w, down, across)
+    taps = g.maps * g.side
     constants = {
         "INPUTS": g.inputs,
         "OUTPUTS": g.outputs,
@@ -129,25 +130,32 @@ def convolve(
         "SKIP": skip is not None,
         "AFTER": activations[1],
     }
-    return Launch(_convolve, programs, (*arguments, target), constants, _tiles(g, len(weights)))
+    return Launch(
+        _convolve, programs, (*arguments, taps, target), constants, _tiles(g, len(weights))
+    )
 
 
 @cache
 def _tiles(g: Geometry, parts: int) -> list[Tile]:
     block = min(max(triton.next_power_of_2(g.outputs * g.shuffle**2), 16), WIDEST_TILE)
+    if g.side > 5 and not g.gathers:
+        block = min(block, 32)
     tiles: list[Tile] = []
     for rows, pixels, depth, warps, stages in TILE_SHAPES["gathers" if g.gathers else parts]:
-        depth = 16 if g.inputs % depth else depth
+        # Many taps, or masks for the channels, leave fewer registers for the sums.
+        if not g.gathers and (g.inputs % depth or g.side > 3):
+            rows, depth = min(rows, 1 if g.side > 5 else 2), 16
         # A stage holds rows of the input and a column of taps. Large kernels get fewer stages.
         values = ((rows - 1) * g.stride + g.side) * pixels + g.side * block
         room = MOST_SHARED_BYTES if tiles else FEWEST_SHARED_BYTES
         if stages := min(stages, room // (2 * parts * depth * values)):
             sizes = {"ROWS": rows, "PIXELS": pixels, "BLOCK": block, "DEPTH": depth}
-            tiles.append(Tile(sizes, warps, stages))
+            if (tile := Tile(sizes, warps, stages)) not in tiles:
+                tiles.append(tile)
     return tiles
 
 
-@triton.jit(do_not_specialize=["height", "width", "down", "across"])
+@triton.jit(do_not_specialize=["height", "width", "down", "across", "taps"])
 def _convolve(
     source: tl.tensor,
     beside: tl.tensor,
@@ -158,6 +166,7 @@ def _convolve(
     width: tl.int32,
     down: tl.int32,
     across: tl.int32,
+    taps: tl.int32,
     target: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -182,6 +191,7 @@ def _convolve(
     """Each program computes `BLOCK` channels of `ROWS` rows of `PIXELS`, `DEPTH` inputs at a time.
 
     Its rows lie `DILATION` apart, so that one row of the input serves up to `SIDE` of them.
+    `taps` is MAPS * SIDE. Were it a constant, the loop would be unrolled and run out of registers.
     """
     COLUMNS: tl.constexpr = OUTPUTS * SHUFFLE * SHUFFLE
     program, blocks = tl.program_id(0), (COLUMNS + BLOCK - 1) // BLOCK
@@ -208,7 +218,7 @@ def _convolve(
     else:
         CHUNKS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
         TAP: tl.constexpr = TABLE_ROWS * TABLE_COLUMNS
-        for step in range(MAPS * SIDE * CHUNKS):
+        for step in range(taps * CHUNKS):
             start, tap = step % CHUNKS * DEPTH, step // CHUNKS
             at_x, channel = first_x + tap % SIDE * DILATION, (start + lane)[None, :]
             origin = source if MAPS == 1 else tl.where(tap < SIDE, source, beside)

@@ -8,7 +8,7 @@ from toolkit.kernels.launch import Launch, Tile
 from toolkit.networks.contract import Contract
 from toolkit.spec import PADDING_BELOW_HU
 
-TILES = [Tile({"PIXELS": 256}, warps=8), Tile({"PIXELS": 512})]
+TILES = [Tile({"PIXELS": 256}, warps=8), Tile({"PIXELS": 256}, warps=4)]
 
 
 def prepare(image: Tensor, contract: Contract) -> Launch:
@@ -109,4 +109,4 @@ def _finish(
 def _scaled(
     x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr, OFFSET: tl.constexpr, SCALE: tl.constexpr
 ) -> tl.tensor:
-    return tl.div_rn(tl.clamp(x, LOW, HIGH, propagate_nan=tl.PropagateNan.ALL) - OFFSET, SCALE)
+    return (tl.clamp(x, LOW, HIGH, propagate_nan=tl.PropagateNan.ALL) - OFFSET) * (1 / SCALE)

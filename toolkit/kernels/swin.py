@@ -13,16 +13,6 @@ from toolkit.kernels.launch import Launch, Tile
 from toolkit.kernels.matmul import dot, load_parts, split, split_weights
 from toolkit.networks.swin import SwinBlock, shift_mask
 
-# By the parts of an operand. With 128 registers, four programs share a multiprocessor.
-TILES = {
-    1: [
-        Tile({"HIDDEN": 32, "UNROLL": 1}, stages=2, registers=128),
-        Tile({"HIDDEN": 32, "UNROLL": 1}, stages=1, registers=128),
-        Tile({"HIDDEN": 64, "UNROLL": 2}, stages=2),
-    ],
-    2: [Tile({"HIDDEN": 32, "UNROLL": 1}, stages=1), Tile({"HIDDEN": 64, "UNROLL": 2}, stages=2)],
-}
-
 
 def pack(block: SwinBlock, parts: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `weights`, `biases` and `position` of a block whose norms have been folded.
@@ -62,7 +52,21 @@ def swin_block(x: Tensor, weights: Tensor, biases: Tensor, position: Tensor) -> 
     arguments = (x, weights, biases, position, h, w, shift, torch.empty_like(x))
     constants = {"C": c, "HEAD": c // heads, "PARTS": len(weights)}
     windows = n * h * w // WINDOW**2
-    return Launch(_swin_block, lambda _: windows, arguments, constants, TILES[len(weights)])
+    return Launch(
+        _swin_block, lambda _: windows, arguments, constants, _tiles(len(weights), c // heads)
+    )
+
+
+def _tiles(parts: int, head: int) -> list[Tile]:
+    large = Tile({"HIDDEN": 64, "UNROLL": 2}, stages=2)
+    if parts == 2:
+        return [Tile({"HIDDEN": 32, "UNROLL": 1}), large]
+    # With 128 registers, four programs share a multiprocessor.
+    return [
+        Tile({"HIDDEN": 32 if head == 8 else 16, "UNROLL": 1}, stages=2, registers=128),
+        Tile({"HIDDEN": 32, "UNROLL": 1}, registers=128),
+        large,
+    ]
 
 
 def outline(*shapes: tuple[int, ...]) -> Launch:
