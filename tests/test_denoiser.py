@@ -61,7 +61,7 @@ def test_a_long_series_runs_one_slice_per_core_in_order(tiny, runtime, size, mon
     images = phantom((7, 1, *size))
     with toolkit.load(tiny, runtime=runtime) as denoise:
         assert max_error(denoise(images), reference(tiny, images)) < 0.01
-        assert [len(started) for started, _ in denoise._loaded.values()] == [2]
+        assert [len(started) for _, (started, _) in denoise._loaded.values()] == [2]
 
 
 @pytest.mark.parametrize(

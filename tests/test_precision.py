@@ -8,7 +8,7 @@ import pytest
 import toolkit
 from helpers import assert_within, cli, max_error, needs, python, write_ct
 from toolkit import ToolkitError, ToolkitWarning, UnavailableError, VerificationError
-from toolkit.export import cases
+from toolkit.export import cases, runners
 from toolkit.export.precision import search, survey, tuning
 from toolkit.images.samples import in_unit
 from toolkit.images.scenes import scene
@@ -23,7 +23,7 @@ no_fp16 = pytest.mark.skipif("fp16" in openvino.precisions("cpu"), reason="this 
 
 @pytest.fixture(autouse=True)
 def short_races(monkeypatch):
-    monkeypatch.setattr(tuning, "RACE_SECONDS", 0)
+    monkeypatch.setattr(runners, "TIMING_SECONDS", 0)
 
 
 @pytest.fixture

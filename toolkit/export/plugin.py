@@ -54,7 +54,9 @@ def register() -> None:
         launch = swin.outline(*(tuple(each.shape) for each in (x, weights, biases, position)))
         kernel = compile_for_engine(launch, gpu().capability)
         sizes = trtp.KernelLaunchParams(
-            grid_x=launch.programs, block_x=kernel.threads, shared_mem=kernel.shared_bytes
+            grid_x=launch.programs(launch.tiles[0]),
+            block_x=kernel.threads,
+            shared_mem=kernel.shared_bytes,
         )
         integers = [trtp.SymInt32(value) for value in launch.arguments if isinstance(value, int)]
         return kernel.name, kernel.ptx, sizes, trtp.SymIntExprs.from_tuple(integers)

@@ -79,7 +79,11 @@ def _milliseconds(launch: Launch, tile: Tile) -> float:
         for _ in range(LAUNCHES):
             launch.run(tile)
 
-    graph = capture(repeat, torch.cuda.Stream())
+    # torch hands out a few streams in turn, so a new one may be in use by another thread.
+    stream = torch.cuda.current_stream()
+    graph = capture(
+        repeat, torch.cuda.Stream() if stream == torch.cuda.default_stream() else stream
+    )
     events = [torch.cuda.Event(enable_timing=True) for _ in range(TIMINGS + 1)]
     for event in events:
         graph.replay()
