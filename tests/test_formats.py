@@ -230,3 +230,12 @@ def test_a_folder_of_pictures_is_one_image_in_natural_order(tmp_path):
         with pytest.raises(ToolkitError, match=words):
             toolkit.write(tmp_path / "bad", pixels, like=image)
     assert not (tmp_path / "bad").exists()
+
+
+@pytest.mark.parametrize("name", ["out.nii.gz", "out.tif", "out"])
+def test_write_refuses_a_name_that_promises_another_format(tmp_path, name):
+    nibabel.Nifti1Image(np.ones((16, 16, 2), np.int16), np.eye(4)).to_filename(tmp_path / "in.nii")
+    image = toolkit.read(tmp_path / "in.nii")
+    with pytest.raises(ToolkitError, match="Give it the same ending"):
+        toolkit.write(tmp_path / name, image.pixels, like=image)
+    assert not (tmp_path / name).exists()

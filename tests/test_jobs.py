@@ -1,21 +1,26 @@
 """Jobs of many series: failures, reruns, kills and a cluster."""
 
 import errno
+import hashlib
 import logging
 import os
+import resource
 import signal
 import subprocess
 import sys
 import tracemalloc
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import toolkit
 from helpers import cli, max_error, reference, write_ct
 from toolkit import IncompleteError, ToolkitError
+from toolkit.files import owned_folder
 from toolkit.jobs import ledger
 
 PIXELS = np.random.default_rng(0).integers(-200, 200, (3, 3, 40, 56), np.int16)
@@ -76,6 +81,116 @@ def test_a_rerun_replaces_nothing_and_takes_no_other_result_for_its_own(study, i
     study.with_name("theirs").mkdir()
     with pytest.raises(ToolkitError, match="theirs already exists"):
         toolkit.denoise(study, study.with_name("theirs"), **identity)
+
+
+@pytest.fixture
+def patients(tmp_path):
+    """Two files of one name, size and time, as from one archive."""
+    for name, pixels in zip("AB", PIXELS, strict=False):
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "ct.npy", pixels)
+        os.utime(tmp_path / name / "ct.npy", ns=(10**18, 10**18))
+    return tmp_path / "A", tmp_path / "B", tmp_path / "out"
+
+
+def as_format_1(monkeypatch, denoise):
+    """Run it, and leave the receipts that format 1 had."""
+
+    def digest(value):
+        return hashlib.sha256(repr(value).encode()).hexdigest()
+
+    def text(identity, sources, outputs):
+        states = [(file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
+        return f"{digest((identity, states))} {digest([file.stat().st_size for file in outputs])}"
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger, "_receipt_text", text)
+        denoise()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_neither_another_patients_result_nor_a_zeroed_one_counts_as_done(
+    patients, identity, version, monkeypatch
+):
+    first, second, out = patients
+    denoise = partial(toolkit.denoise, output=out, unit="HU", **identity)
+    if version == 1:
+        as_format_1(monkeypatch, partial(denoise, first))
+    else:
+        denoise(first)
+    before = listing(out)
+    with pytest.raises(IncompleteError, match="not what this input and these options give"):
+        denoise(second)
+    assert listing(out) == before
+    np.save(out / "ct.npy", 0 * PIXELS[0])
+    with pytest.raises(IncompleteError, match="not what this input and these options give"):
+        denoise(first)
+    (out / "ct.npy").write_bytes(before["ct.npy"])
+    assert denoise(first).complete == 1
+    os.utime(first / "ct.npy")
+    assert denoise(first).complete == 1
+
+
+def test_a_receipt_of_format_1_is_checked_once_and_its_output_kept(study, identity, monkeypatch):
+    denoise = partial(toolkit.denoise, study, study.with_name("out"), **identity)
+    as_format_1(monkeypatch, denoise)
+    before, done = listing(study.with_name("out")), denoise()
+    assert (done.complete, done.series) == (3, 0) and listing(study.with_name("out")) == before
+    monkeypatch.delattr(ledger, "_same_pixels")
+    assert denoise().complete == 3
+
+
+def test_a_series_that_changes_while_it_is_read_is_not_published(patients, identity):
+    first, _, out = patients
+
+    def progress(what, done, total):
+        if what == "Processing":
+            os.utime(first / "ct.npy")
+
+    with pytest.raises(IncompleteError, match="changed while it was being read"):
+        toolkit.denoise(first, out, unit="HU", progress=progress, **identity)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.npy"])
+def test_a_disk_that_fills_within_a_file_is_noticed(tmp_path, name):
+    pixels = np.random.default_rng(0).integers(0, 255, (64, 64), np.uint8)
+    source, out = tmp_path / name, tmp_path / f"new-{name}"
+    np.save(source, pixels) if name == "a.npy" else Image.fromarray(pixels).save(source)
+    image = toolkit.read(source)
+    toolkit.write(out, image.pixels, like=image)
+    size, limits = out.stat().st_size, resource.getrlimit(resource.RLIMIT_FSIZE)
+    out.unlink()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size - 20, limits[1]))
+    try:
+        with pytest.raises((OSError, ToolkitError)):
+            toolkit.write(out, image.pixels, like=image)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not out.exists()
+
+
+def test_a_fault_in_the_code_is_not_blamed_on_the_disk(study, identity, monkeypatch):
+    monkeypatch.setattr("toolkit.jobs.task._results", None)
+    with pytest.raises(IncompleteError, match=r"(?s)with TypeError.*fault in toolkit") as raised:
+        toolkit.denoise(study, study.with_name("out"), **identity)
+    assert "free space" not in str(raised.value)
+
+
+def test_the_root_is_refused_as_an_output_and_a_name_cannot_command_the_terminal(study):
+    with pytest.raises(ToolkitError, match="already exists"):
+        toolkit.denoise(study, "/")
+    done = cli("denoise", study / "\x1b[2Jabsent", "-o", study.with_name("out"))
+    assert "\\x1b[2Jabsent does not exist" in done.stderr and "\x1b" not in done.stderr
+
+
+def test_a_folder_that_is_given_up_keeps_what_others_put_there(tmp_path):
+    folder = tmp_path / "run"
+    with pytest.raises(KeyboardInterrupt), owned_folder(folder, ["state"], scratch=["curves"]):
+        (folder / "curves").mkdir()
+        (folder / "notes.txt").write_text("mine")
+        raise KeyboardInterrupt
+    assert [file.name for file in folder.iterdir()] == ["notes.txt"]
 
 
 def test_a_rerun_notices_that_the_users_own_code_changed(study, tmp_path):

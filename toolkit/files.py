@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -57,10 +57,11 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def owned_folder(folder: Path, *marks: str) -> Iterator[None]:
+def owned_folder(folder: Path, marks: Sequence[str], *, scratch: Sequence[str]) -> Iterator[None]:
     """Work as the only writer in a new folder, or in one of ours, which holds one of `marks`.
 
-    If it holds none in the end, it is removed.
+    If it holds none in the end, what `scratch` names is removed. So is the folder, unless someone
+    has put more into it.
     """
 
     def marked(*others: str) -> bool:
@@ -83,10 +84,13 @@ def owned_folder(folder: Path, *marks: str) -> Iterator[None]:
         finally:
             (folder / LOCK).unlink(missing_ok=True)
             if not marked():
-                shutil.rmtree(folder, ignore_errors=True)
                 with suppress(OSError):
-                    for parent in new_parents:
-                        parent.rmdir()
+                    for entry in (folder / name for name in scratch):
+                        if entry.is_dir():
+                            shutil.rmtree(entry)
+                        entry.unlink(missing_ok=True)
+                    for empty in (folder, *new_parents):
+                        empty.rmdir()
 
 
 def mirror(root: Path, target: Path) -> Callable[[Path], Path]:

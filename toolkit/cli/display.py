@@ -1,5 +1,6 @@
 """Terminal output. Markup is off everywhere, so that names and paths stay text."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -17,12 +18,17 @@ out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
+def _printable(text: str) -> str:
+    """Spell out the control characters in a name, which a terminal would obey."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
 def say(text: str) -> None:
-    out.print(text, soft_wrap=True)
+    out.print(_printable(text), soft_wrap=True)
 
 
 def complain(text: str) -> None:
-    err.print(text, soft_wrap=True)
+    err.print(_printable(text), soft_wrap=True)
 
 
 def table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -33,7 +39,7 @@ def table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str
     for heading in right:
         grid.add_column(heading, justify="right", overflow="fold")
     for row in rows:
-        grid.add_row(*row)
+        grid.add_row(*map(_printable, row))
     out.print(grid)
 
 
@@ -67,6 +73,7 @@ def progress_bar() -> Iterator[Progress]:
 
         def report(what: str, done: int, total: int | None) -> None:
             nonlocal task
+            what = _printable(what)
             if total != bar.tasks[0].total:
                 bar.remove_task(task)
                 task = bar.add_task(what, total=total, count="")

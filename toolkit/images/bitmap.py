@@ -1,5 +1,6 @@
 """PNG and JPEG, grey or RGB. Alpha is kept as it is."""
 
+import io
 import struct
 import zlib
 from collections.abc import Iterator
@@ -119,6 +120,8 @@ class _Jpeg(Stack):
             filter(None, [frame.source.get("comment"), STAMP * derivation.denoised])
         )
         image = Image.fromarray(stored[0] if len(stored) == 1 else np.moveaxis(stored, 0, -1))
-        image.save(
-            place(self.files[0]), "JPEG", quality=100, subsampling=0, comment=comment, **kept
-        )
+        # Given a file, Pillow writes to its descriptor and does not notice a short write.
+        encoded = io.BytesIO()
+        image.save(encoded, "JPEG", quality=100, subsampling=0, comment=comment, **kept)
+        with place(self.files[0]).open("xb") as target:
+            target.write(encoded.getbuffer())

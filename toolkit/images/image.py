@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike, mirror, refuse_inside, staged
-from toolkit.images.scan import Units, discreet, scan
+from toolkit.images.scan import Units, check_same_format, discreet, scan
 from toolkit.images.stack import Derivation, Pixels, Results, Stack
 
 
@@ -83,6 +83,7 @@ def write(
             yield frame, frame.changed(change)
 
     refuse_inside(Path(path), like.root)
+    check_same_format(like.root, Path(path), or_folder=False)
     with discreet(), staged(Path(path)) as draft:
         for stack in like.stacks:
             stack.write(

@@ -124,7 +124,7 @@ def scan(
     return found
 
 
-def check_same_format(source: Path, output: Path) -> None:
+def check_same_format(source: Path, output: Path, *, or_folder: bool = True) -> None:
     """An output keeps its source's format, so its name must not promise another."""
 
     def promise(path: Path) -> object:
@@ -134,7 +134,7 @@ def check_same_format(source: Path, output: Path) -> None:
     if source.is_file() and promise(source) != promise(output):
         raise ToolkitError(
             f"{output} would be in the format of {source}, which its name does not say.\n"
-            "Give it the same ending, or end it in / for a folder."
+            f"Give it the same ending{', or end it in / for a folder' * or_folder}."
         )
 
 

@@ -120,21 +120,32 @@ class _Job:
             self.book.discard_drafts()
 
     def record(self, task: Task, outcome: Outcome) -> None:
-        stack, result = task.stack, self.result
+        stack = task.stack
         self.done += stack.count
         if outcome.error is not None:
             self.found.failed[stack.files[0]] = outcome.error
         elif outcome.draft is None:
             self._skip(stack, str(outcome.skipped))
         else:
-            self.book.publish(stack, task.identity, outcome.draft)
+            try:
+                is_new = self.book.publish(stack, task.identity, outcome.draft)
+            except ToolkitError as error:
+                self.found.failed[stack.files[0]] = error
+                return
             self.present.append(stack)
-            self.notes |= outcome.notes
-            result.series, result.slices = result.series + 1, result.slices + stack.count
-            result.runtime, result.device = outcome.runtime, outcome.device
-            result.models[stack.modality or stack.unit or "images without a unit"] = outcome.model
-            result.specs |= outcome.specs
+            if is_new:
+                self._count(stack, outcome)
+            else:
+                self.result.complete += 1
             self._report(self.done)
+
+    def _count(self, stack: Stack, outcome: Outcome) -> None:
+        result = self.result
+        self.notes |= outcome.notes
+        result.series, result.slices = result.series + 1, result.slices + stack.count
+        result.runtime, result.device = outcome.runtime, outcome.device
+        result.models[stack.modality or stack.unit or "images without a unit"] = outcome.model
+        result.specs |= outcome.specs
 
     def conclude(self, source: Path) -> None:
         failed = self.found.failed
@@ -168,8 +179,9 @@ class _OneFile:
     def has(self, stack: Stack, identity: str) -> bool:
         return False
 
-    def publish(self, stack: Stack, identity: str, draft: Path) -> None:
+    def publish(self, stack: Stack, identity: str, draft: Path) -> bool:
         draft.rename(self.draft)
+        return True
 
     def discard_drafts(self) -> None:
         """They go with the folder."""

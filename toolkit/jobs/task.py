@@ -99,10 +99,15 @@ def perform(task: Task, progress: Progress, on_frame: Callable[[int], None]) -> 
         outcome.skipped = str(reason)
     except ToolkitError as error:
         outcome.error = ToolkitError(str(error))
-    except Exception as error:  # The disk, memory, or an encoder: the next series may yet succeed.
+    except (OSError, MemoryError) as error:
         outcome.error = ToolkitError(
             f"Cannot write the result for {stack.files[0]}: {cause(error)}.\n"
             "Check the free space and memory, then run the same command again."
+        )
+    except Exception as error:  # The next series may yet succeed.
+        outcome.error = ToolkitError(
+            f"toolkit failed on {stack.files[0]} with {type(error).__name__}: {cause(error)}.\n"
+            "This is a fault in toolkit or in a library that it uses. Please report it."
         )
     return outcome
 

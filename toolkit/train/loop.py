@@ -55,7 +55,9 @@ def train_model(
         if team.rank == 0:
             if not (folder / run.STATE).exists():
                 refuse_existing(folder / run.CHECKPOINT)
-            stack.enter_context(owned_folder(folder, run.STATE, run.CHECKPOINT))
+            stack.enter_context(
+                owned_folder(folder, [run.STATE, run.CHECKPOINT], scratch=run.SCRATCH)
+            )
         training, validation = setup.split(data, plan)
         torch.manual_seed(plan.seed)
         trainer = _Trainer(plan, training, team, stack.enter_context(setup.teacher(plan, device)))

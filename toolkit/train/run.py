@@ -13,6 +13,8 @@ from toolkit.networks.contract import Contract
 from toolkit.train.recipe import Recipe
 
 CHECKPOINT, RECORD, STATE, CURVES = "model.safetensors", "run.json", "state.pt", "tensorboard"
+SCRATCH = (CURVES, RECORD, f".{STATE}", f".{CHECKPOINT}")
+"""What a run may have written before there is anything to resume."""
 VERSION = 1
 
 
