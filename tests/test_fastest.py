@@ -4,7 +4,7 @@ import pytest
 
 import toolkit
 from fake_gpu import FakeGpu
-from helpers import max_error, reference
+from helpers import max_error, reference, save_checkpoint, tiny_network
 from toolkit import ToolkitWarning, VerificationError, kernels
 from toolkit.export import building, fastest
 from toolkit.images.phantom import phantom
@@ -12,6 +12,13 @@ from toolkit.images.phantom import phantom
 pytest.importorskip("tensorrt_rtx")
 
 IMAGE = phantom((1, 1, 16, 16), 3)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Without Swin blocks it exports sooner."""
+    path = tmp_path_factory.mktemp("fastest") / "m.safetensors"
+    return save_checkpoint(path, tiny_network(nt=0), nt=0)
 
 
 @pytest.fixture
@@ -43,13 +50,14 @@ def test_the_fastest_runtime_is_kept_until_a_library_changes(gpu, tiny, monkeypa
     assert chosen(tiny) == "tensorrt"
 
 
-def test_a_runtime_that_is_wrong_is_left_out_and_named(gpu, tiny, tiny_onnx):
+def test_a_runtime_that_is_wrong_is_left_out_and_named(gpu, tiny, tmp_path):
     gpu.compute = lambda batch: reference(tiny, batch) + 1
     with pytest.warns(ToolkitWarning, match="tensorrt is left out.*failed verification"):
         assert chosen(tiny) == "torch"
     # PyTorch cannot run this one.
+    exported = toolkit.export_model(tiny, tmp_path / "m.onnx", res=16).path
     with pytest.raises(VerificationError, match="on tensorrt failed verification"):
-        toolkit.load(tiny_onnx, device="cuda")(IMAGE)
+        toolkit.load(exported, device="cuda")(IMAGE)
 
 
 def test_a_runtime_that_lacked_memory_is_tried_again(gpu, tiny):

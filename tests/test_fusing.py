@@ -47,7 +47,9 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.setattr(
         tuning.Tuner, "_race", lambda _, runs: [times[bool(c.spec.reduction.fused)] for c in runs]
     )
-    for name, value in {"SCENES": 1, "STUDY_SIDE": 32, "CALIBRATION_SEEDS": range(2)}.items():
+    monkeypatch.setattr(tuning, "verification_cases", lambda *_, **__: {"scene 1": IMAGE})
+    few = {"CALIBRATION_SEEDS": range(2), "TUNING_SEEDS": range(3)}
+    for name, value in ({"SCENES": 1, "STUDY_SIDE": 32} | few).items():
         monkeypatch.setattr(cases, name, value)
     return times
 
@@ -138,10 +140,12 @@ def test_kernels_that_are_wrong_or_broken_are_not_used(model, launches, monkeypa
     assert not reduction.fused and fault in reduction.unfused["head"]
 
 
-def test_the_output_says_why_a_part_has_no_kernel(tiny, model, launches, monkeypatch):
-    _, note = in_fp16(tiny, launches)[0].kernel_notes()
-    assert note.startswith("Ordinary layers in stages.0.swins.0, stages.0.swins.1,")
-    assert note.endswith("stages.2.swins.1: the Swin kernel covers widths 32 and 64, not 8.")
+def test_the_output_says_why_a_part_has_no_kernel(tmp_path, model, launches, monkeypatch):
+    shape = SHAPE | {"width": 8}
+    narrow = save_checkpoint(tmp_path / "narrow.safetensors", tiny_network(**shape), **shape)
+    _, note = in_fp16(narrow, launches)[0].kernel_notes()
+    assert note.startswith("Ordinary layers in stages.0.swins.0, stages.1.swins.0,")
+    assert note.endswith("stages.2.swins.0: the Swin kernel covers widths 32 and 64, not 8.")
     monkeypatch.setattr(kernels, "OLDEST_CAPABILITY", 9.0)
     assert "capability 9.0, not 8.9" in in_fp16(model, launches)[0].kernel_notes()[0]
 
@@ -192,8 +196,9 @@ def test_off_the_cpu_reduced_layers_multiply_in_fp16_and_no_tensor_stays_behind(
     assert set(map(frozenset, products)) == {frozenset([torch.half]), frozenset([torch.float])}
 
 
-def test_a_gpu_benchmark_has_its_baselines_and_outlives_a_failure(tiny, monkeypatch, tmp_path):
+def test_a_gpu_benchmark_has_its_baselines_and_outlives_a_failure(monkeypatch, tmp_path):
     pytest.importorskip("tensorrt_rtx")
+    tiny = save_checkpoint(tmp_path / "m.safetensors", tiny_network(nt=0), nt=0)
     gpu = FakeGpu(monkeypatch, lambda batch: reference(tiny, batch)).with_tensorrt().with_torch()
     monkeypatch.setattr(kernels, "OLDEST_CAPABILITY", 9.0)
     nvml = mock.create_autospec(pytest.importorskip("pynvml"))

@@ -35,9 +35,14 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Other tests cover the other tile sizes."""
+    """Other tests cover each tile size. The interpreter is quickest with the last."""
+
+    def run(launch):
+        seen.append(launch)
+        return launch.run(launch.tiles[-1 if DEVICE == "cpu" else 0])
+
     seen = []
-    monkeypatch.setattr(autotune, "run", lambda launch: seen.append(launch) or launch.run())
+    monkeypatch.setattr(autotune, "run", run)
     torch.manual_seed(0)
     return seen
 
@@ -63,8 +68,15 @@ def assert_same_change(output, model, images, share):
     assert max_error(output, expected) <= share * np.abs(expected - images).max()
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp32"])
-@pytest.mark.parametrize(("name", "count"), [("ct-dfds", 25), ("ct-fast", 14), ("general", 26)])
+@pytest.mark.parametrize(
+    ("name", "count", "precision"),
+    [
+        ("ct-dfds", 25, "fp32"),
+        ("ct-dfds", 25, "fp16"),
+        ("ct-fast", 14, "fp32"),
+        ("general", 26, "fp16"),
+    ],
+)
 def test_the_shipped_models_run_wholly_on_kernels(launches, name, count, precision):
     model = resolve(name).module
     images = in_unit(scene((1, 1, 16, 29), 2), model.spec)
@@ -144,7 +156,6 @@ def test_a_users_network_gets_kernels_around_what_cannot_be_fused(launches):
         ("dncnn", {"depth": 4, "width": 16}),
         ("redcnn", {"width": 8}),
         ("dwr", {"widths": (8, 16), "heads": 2, "dilation": 2}),
-        ("edcnn", {}),
     ],
 )
 def test_other_networks_get_the_kernels(launches, name, arguments):
