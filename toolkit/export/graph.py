@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 import onnx
+import onnx_ir as ir
 import torch
 from msgspec.structs import replace
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, DeduplicateHashedInitializersPass
@@ -117,6 +118,13 @@ def _tidied(program: torch.onnx.ONNXProgram) -> onnx.ModelProto:
     shield_concats(program.model)
     # The exporter records stack traces, and local paths with them.
     ClearMetadataAndDocStringPass()(program.model)
+    # Folding leaves transposed views, which onnx-ir 1.0 cannot hash.
+    for initializer in program.model.graph.initializers.values():
+        tensor = initializer.const_value
+        if type(tensor) is ir.Tensor and not tensor.numpy().flags.c_contiguous:
+            initializer.const_value = ir.Tensor(
+                tensor.numpy().copy(), tensor.dtype, name=tensor.name
+            )
     DeduplicateHashedInitializersPass()(program.model)
     proto = program.model_proto
     graph = proto.graph
