@@ -68,3 +68,9 @@ def unitless(user_models):
 def identity(user_models):
     """Arguments of `toolkit.denoise` for a model that changes nothing."""
     return {"model": f"{user_models}:Identity", "range": (-1024, 3071), "runtime": "torch"}
+
+
+@pytest.fixture(scope="session")
+def smooth(unitless):
+    """Arguments of `toolkit.denoise` for a quick filter that takes no unit."""
+    return unitless("Blur")

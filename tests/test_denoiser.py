@@ -135,7 +135,9 @@ def test_bad_pixels_are_refused(tiny_fixed, pixels, message):
 def test_nan_on_one_slice_only_is_caught(user_models):
     images = IMAGES.copy()
     images[3, 0, 20, 20] = 2048.5
-    denoise = toolkit.load(f"{user_models}:NanAtOneValue", range=(0, 4096), runtime="torch")
+    denoise = toolkit.load(
+        f"{user_models}:NanAtOneValue", range=(0, 4096), clamp=(0, 4096), runtime="torch"
+    )
     with pytest.raises(ToolkitError, match="NaN or infinite values for slice 3"):
         denoise(images)
 

@@ -120,7 +120,7 @@ def test_an_onnx_file_for_another_shape_or_for_a_cpu_is_refused(tiny, tiny_fixed
 def test_an_operator_that_tensorrt_lacks_is_named(user_models, tmp_path):
     with pytest.raises(ToolkitError, match=r"(?s)TensorRT cannot build.*Col2Im"):
         toolkit.export_model(
-            f"{user_models}:RawFold", tmp_path / "m.engine", res=32, range=(0, 400)
+            f"{user_models}:RawFold", tmp_path / "m.engine", res=32, range=(-200, 200)
         )
     assert not list(tmp_path.iterdir())
 

@@ -105,7 +105,10 @@ def test_a_hyperstack_keeps_its_axes_and_calibration(tmp_path, unitless, flavour
     toolkit.denoise(tmp_path / "in.tif", tmp_path / "out.tif", **unitless("Brighter"))
     with tifffile.TiffFile(tmp_path / "in.tif") as a, tifffile.TiffFile(tmp_path / "out.tif") as b:
         assert b.series[0].axes == "ZCYX" and np.array_equal(b.asarray(), stack + 3)
-        assert (a.imagej_metadata, a.ome_metadata) == (b.imagej_metadata, b.ome_metadata)
+        assert a.imagej_metadata == b.imagej_metadata
+        if flavour == "ome":
+            old, new = (tifffile.xml2dict(each.ome_metadata)["OME"] for each in (a, b))
+            assert old.pop("UUID") != new.pop("UUID") and old == new
         for code in 259, 282, 283, 305, 306, 65000:
             assert a.pages[0].tags[code].value == b.pages[0].tags[code].value
 

@@ -71,7 +71,7 @@ def test_a_rerun_replaces_nothing_and_takes_no_other_result_for_its_own(study, i
     toolkit.denoise(study, out, **identity)
     first = listing(out)
     with pytest.raises(IncompleteError, match="not what this input and these options give"):
-        toolkit.denoise(study, out, **identity | {"range": (0, 100)})
+        toolkit.denoise(study, out, **identity | {"range": (-200, 200)})
     write_ct(study / "a/0.dcm", PIXELS[1, 1], SeriesInstanceUID="1.2.97")
     (out / "b/2.dcm").write_bytes(b"")
     with pytest.raises(IncompleteError) as raised:

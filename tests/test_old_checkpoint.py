@@ -23,7 +23,11 @@ def test_a_checkpoint_from_before_pytorch_1_6_gives_its_tensors(tmp_path):
 
 
 def test_code_and_a_cut_file_are_refused(tmp_path):
-    with pytest.raises(ToolkitError, match=r"it needs .*Conv2d"):
+    with pytest.raises(ToolkitError, match=r"it needs .*print"):
+        checkpoint.read(
+            save({"model": {"weight": torch.ones(8)}, "call": print}, tmp_path / "c.pth")
+        )
+    with pytest.raises(ToolkitError, match="no state dict"):
         checkpoint.read(save(torch.nn.Conv2d(1, 1, 1), tmp_path / "module.pth"))
     path = save({"weight": torch.ones(8)}, tmp_path / "cut.pth")
     path.write_bytes(path.read_bytes()[:-1])

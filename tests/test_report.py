@@ -111,10 +111,8 @@ def test_the_slider_uncovers_the_image_before(page):
     assert "100%" in page.find_element("id", "after").value_of_css_property("clip-path")
 
 
-def test_lettered_slices_are_not_pictured_and_what_was_not_measured_is_said(tiny_fixed, tmp_path):
-    write_ct(
-        tmp_path / "a.dcm", phantom((1, 1, 40, 56))[0, 0].astype("i2"), BurnedInAnnotation="YES"
-    )
+def test_slices_are_pictured_only_if_asked_and_what_was_not_measured_is_said(tiny_fixed, tmp_path):
+    write_ct(tmp_path / "a.dcm", phantom((1, 1, 40, 56))[0, 0].astype("i2"))
     for name, show in (("hidden.html", False), ("shown.html", True)):
         found = toolkit.report(tiny_fixed, tmp_path / name, data=tmp_path / "a.dcm", show_data=show)
         written = (tmp_path / name).read_text()

@@ -68,7 +68,9 @@ def test_a_network_that_sees_the_whole_image_is_tiled_last_and_its_seam_is_state
 def test_errors_count_slices_and_not_tiles(small_tiles, user_models):
     images = np.zeros((2, 2100, 16), np.float32)
     images[1, -1] = 2048.5
-    denoise = toolkit.load(f"{user_models}:NanAtOneValue", range=(0, 4096), runtime="torch")
+    denoise = toolkit.load(
+        f"{user_models}:NanAtOneValue", range=(0, 4096), clamp=(0, 4096), runtime="torch"
+    )
     with pytest.raises(ToolkitError, match="for slice 1"):
         denoise(images)
     with pytest.raises(ToolkitError, match="limit is 16384 a side"):

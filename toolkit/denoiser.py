@@ -27,6 +27,7 @@ from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
 from toolkit.runtimes import Batch, Runtime, tensorrt
 from toolkit.runtimes.lanes import lane_count, submit_side_by_side
+from toolkit.runtimes.threads import check_threads, using
 from toolkit.spec import PADDING_BELOW_HU, Shape, Size, Spec
 
 # Each holds its own buffers.
@@ -45,16 +46,18 @@ def load(
     device: str | None = None,
     precision: str | None = None,
     max_error: float | None = None,
+    threads: int | None = None,
     progress: Progress = silent,
     **options: Unpack[Options],
 ) -> "Denoiser":
     """Load `model` on the fastest runtime for `device`: the CPU, unless it is an engine.
 
     `precision` is fp32 unless asked for, or an exported file's own. A reduced one stays within
-    `max_error`, the RMS in the model's unit, of the original module.
+    `max_error`, the RMS in the model's unit, of the original module. `threads` are those that it
+    uses on a CPU, by default one for each core that this process may have.
     """
     request = Request(precision, max_error)
-    return Denoiser(resolve(model, options), runtime, device, progress, request)
+    return Denoiser(resolve(model, options), runtime, device, progress, request, threads)
 
 
 class Denoiser:
@@ -71,7 +74,10 @@ class Denoiser:
         device: str | None = None,
         progress: Progress = silent,
         request: Request | None = None,
+        threads: int | None = None,
     ) -> None:
+        check_threads(threads)
+        self._threads = threads
         self._request = request = request or Request()
         self.name, self.spec = model.name, model.spec
         engine = model.spec.engine
@@ -278,8 +284,8 @@ class Denoiser:
         if beyond.mean() > MOST_BEYOND:
             raise ToolkitError(
                 f"{self.name} takes values from 0 to 1, but slice {number} goes from "
-                f"{pixels.min():g} to {pixels.max():g}.\nScale it first, or give --range LO HI: "
-                "the values that it should see as 0 and 1."
+                f"{pixels.min():g} to {pixels.max():g}.\nScale it first: divide 8 bits by 255. "
+                "toolkit.denoise does that for files."
             )
 
     def _plan(self, height: int, width: int, count: int) -> tuple[Shape, int, tiles.Tiles | None]:
@@ -289,7 +295,8 @@ class Denoiser:
         if self.device != "cpu" or self.runtime in ("torch", "numpy"):
             return shape, 1, parts
         batches = count * (len(parts) if parts else 1) // shape[0]
-        return shape, lane_count(batches, math.prod(shape)), parts
+        with using(self._threads):
+            return shape, lane_count(batches, math.prod(shape)), parts
 
     def _start(self, shape: Shape, lanes: int) -> tuple[list[Runtime], Spec]:
         if self._model is None:
@@ -298,7 +305,7 @@ class Denoiser:
         if key not in self._loaded:
             if len(self._loaded) == LOADED_SHAPES:
                 del self._loaded[next(iter(self._loaded))]
-            with self._on_device():
+            with self._on_device(), using(self._threads):
                 self._loaded[key] = self._load(self._model, shape, lanes)
         # The latest goes last, and so is dropped last.
         self._loaded[key] = self._loaded.pop(key)

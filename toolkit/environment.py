@@ -9,7 +9,8 @@ from toolkit.errors import ToolkitError, first_line
 from toolkit.export.engine import target_gpu
 from toolkit.files import is_writable
 from toolkit.gpu import driver
-from toolkit.runtimes import nvidia, schedule
+from toolkit.runtimes import nvidia
+from toolkit.runtimes.threads import thread_count
 
 PACKAGES = (
     "numpy",
@@ -58,7 +59,7 @@ def describe() -> Environment:
     }
     checks = [check_runtime(n, d) for n, entry in runtimes.RUNTIMES.items() for d in entry.devices]
     system = f"{platform.system()} {platform.machine()}"
-    threads = schedule.thread_count()
+    threads = thread_count()
     return Environment(__version__, platform.python_version(), system, threads, packages, checks)
 
 

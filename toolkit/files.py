@@ -14,6 +14,8 @@ from toolkit.errors import ToolkitError
 PathLike = str | os.PathLike[str]
 STAGING_PREFIX = ".toolkit-partial-"
 LOCK = ".toolkit-lock"
+# An Analyze volume is a header, its voxels, and in SPM its orientation.
+COMPANIONS = (".hdr", ".img", ".mat")
 
 
 def refuse_existing(path: Path) -> None:
@@ -48,7 +50,11 @@ def staged(path: Path) -> Iterator[Path]:
         draft = Path(scratch.name, path.name)
         yield draft
         path.parent.mkdir(parents=True, exist_ok=True)
-        refuse_existing(path)
+        others = [other for other in companions(draft) if other != draft]
+        for name in (path.name, *(other.name for other in others)):
+            refuse_existing(path.with_name(name))
+        for other in others:
+            other.replace(path.with_name(other.name))
         if draft.is_file():
             # Claims the name, so that of two racing runs one fails. Renaming a folder onto one
             # that has content fails by itself.
@@ -98,11 +104,33 @@ def mirror(root: Path, target: Path) -> Callable[[Path], Path]:
 
     def place(file: Path) -> Path:
         path = target.joinpath(*file.parts[len(root.parts) :])
+        if len(file.parts) == len(root.parts) and file != root:
+            path = _companion(target, _split(file)[1].lower())
         if not path.parent.is_dir():
             path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
     return place
+
+
+def companions(path: Path) -> list[Path]:
+    """The files that make up one volume with `path`, header first, where a format has several."""
+    if _split(path)[1].lower() not in COMPANIONS:
+        return []
+    return [file for ending in COMPANIONS if (file := _companion(path, ending)).is_file()]
+
+
+def _companion(path: Path, ending: str) -> Path:
+    stem, own, zipped = _split(path)
+    ending = ending.upper() if own.isupper() else ending
+    return path.with_name(stem + ending + ("" if ending.lower() == ".mat" else zipped))
+
+
+def _split(path: Path) -> tuple[str, str, str]:
+    """Its stem, its ending, and any .gz after that."""
+    zipped = path.suffix if path.suffix.lower() == ".gz" else ""
+    inner = Path(path.name.removesuffix(zipped))
+    return inner.stem, inner.suffix, zipped
 
 
 def _nearest_existing(folder: Path) -> Path:

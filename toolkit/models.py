@@ -190,8 +190,8 @@ def _from_parts(model: Source, options: Options, allow_untrained: bool) -> Model
             if extra := [option for option in named if option != "weights"]:
                 raise ToolkitError(f"{path} has its own range and options.\nDrop {flags(extra)}.")
             return _from_checkpoint(path.name, path, ours)
-    elif "layout" in named:
-        raise ToolkitError("--layout describes a checkpoint.\nAdd --weights FILE.")
+    elif extra := [option for option in named if option in ("layout", "weights_key")]:
+        raise ToolkitError(f"{flags(extra[:1])} describes a checkpoint.\nAdd --weights FILE.")
 
     from toolkit.networks import assemble
 

@@ -18,16 +18,17 @@ from toolkit.budget import Request, limits
 from toolkit.denoiser import Denoiser
 from toolkit.errors import ToolkitError, UnavailableError
 from toolkit.files import PathLike, refuse_inside, staged
-from toolkit.images import scaling
+from toolkit.images import contents, scaling
 from toolkit.images.preview import save_preview
 from toolkit.images.scan import Units, discreet, scan
-from toolkit.images.stack import PADDING, Derivation, Pixels, Skip, Stack
+from toolkit.images.stack import PADDING, Derivation, Pixels, Stack
 from toolkit.jobs.run import Mismatch, Result, run
 from toolkit.jobs.task import Outcome, Step
 from toolkit.models import Model, Source, anchored, own_code, resolve
 from toolkit.networks import BASELINES
 from toolkit.networks.options import Options
 from toolkit.progress import Progress, silent
+from toolkit.runtimes.threads import check_threads
 from toolkit.spec import PADDING_BELOW_HU, Size, Spec
 from toolkit.verification import any_size
 
@@ -36,8 +37,6 @@ UNDECLARED_PADDING = (
     f"{PADDING_BELOW_HU} HU were treated as padding and kept as they are."
 )
 DENOISED_BEFORE = "The input was already denoised by toolkit; a second pass removes more detail."
-# Air, or the padding below it, and tissue above water.
-LIKE_HU = (-3100, -900), (100, 32767)
 LOADED_JOBS = 2
 # With more sizes than this in a job, a series of fewer pixels is not worth a graph of its own.
 FEW_SIZES, FEW_PIXELS = 4, 2**22
@@ -54,6 +53,7 @@ def denoise(
     device: str | None = None,
     precision: str | None = None,
     max_error: float | None = None,
+    threads: int | None = None,
     scheduler: str | None = None,
     preview: PathLike | None = None,
     progress: Progress = silent,
@@ -67,9 +67,10 @@ def denoise(
     and IncompleteError is raised; the same call then does only what is missing.
     """
     units, request = Units(unit, rescale), Request(precision, max_error)
+    check_threads(threads)
     if scheduler is not None:
         model, options = anchored(model, options)
-    treatment = _Denoising(model, options, runtime, device, request)
+    treatment = _Denoising(model, options, runtime, device, request, bool(rescale), threads)
     with ExitStack() as stack:
         if preview is not None:
             _check_preview(Path(preview), Path(source), Path(output))
@@ -99,6 +100,8 @@ class _Denoising:
     runtime: str | None
     device: str | None
     request: Request
+    rescaled: bool
+    threads: int | None
     sizes: dict[str, set[Size]] = field(default_factory=dict)
     job: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -109,12 +112,12 @@ class _Denoising:
         return f"{__version__} {model.spec.to_json()} {self.request} {own_code(self.model)}"
 
     def start(self, stack: Stack, outcome: Outcome, progress: Progress) -> Step:
-        zero, one = 0.0, 1.0
         if stack.unit is None:
-            found = scaling.survey(stack)
-            zero, one = found.zero, found.one
-            if self.model is None and not stack.modality:
-                _check_guess(stack, found)
+            found = contents.survey(stack)
+            contents.check_picture(stack, found, model_named=self.model is not None)
+            scale = scaling.to_denoise(stack, found, self._resolve(stack).spec.channels)
+        else:
+            scale = scaling.of_ct(contents.check_ct(stack, rescaled=self.rescaled))
         denoiser = self._load(stack, progress)
         parts = stack.channels // denoiser.spec.channels
         outcome.specs = {size: denoiser.prepare(*size, count * parts) for size, count in stack.runs}
@@ -134,7 +137,7 @@ class _Denoising:
             for first in outputs:
                 yield np.concatenate([first, *islice(outputs, parts - 1)]) if parts > 1 else first
 
-        return Step(_derivation(denoiser.spec, outcome.specs.values()), each_image, zero, one)
+        return Step(_derivation(denoiser.spec, outcome.specs.values()), each_image, scale)
 
     def close(self) -> None:
         for denoiser in _loaded.pop(self.job, _Loaded()).denoisers.values():
@@ -163,7 +166,7 @@ class _Denoising:
                 try:
                     model = any_size(model, progress) if key[1] else model
                     denoisers[key] = Denoiser(
-                        model, self.runtime, self.device, progress, self.request
+                        model, self.runtime, self.device, progress, self.request, self.threads
                     )
                 except ToolkitError as error:
                     # It would meet every series, so it must not pass for the fault of one.
@@ -205,18 +208,6 @@ def _check_suits(model: Model, stack: Stack) -> None:
         raise Mismatch(reason, f"Use a model of one channel, such as {GENERAL_MODEL}.")
 
 
-def _check_guess(stack: Stack, found: scaling.Survey) -> None:
-    """Nobody has said what this file holds."""
-    if found.is_mask:
-        raise Skip("so few values that it is a mask or labels; name a --model if it is not")
-    ends = found.lowest, found.highest
-    if all(low <= end <= high for end, (low, high) in zip(ends, LIKE_HU, strict=True)):
-        raise ToolkitError(
-            f"{stack.files[0]} states no unit, and its values from {ends[0]:g} to {ends[1]:g} "
-            f"could be HU.\nAdd --unit HU if it is CT, or else --model {GENERAL_MODEL}."
-        )
-
-
 def _derivation(spec: Spec, used: Iterable[Spec]) -> Derivation:
     arithmetic = " or ".join(sorted(set(map(_arithmetic, used))))
     how = f"in {arithmetic}, weights SHA-256 {spec.weights_sha256}"
@@ -246,5 +237,5 @@ def _save_preview(stack: Stack, place: Callable[[Path], Path], units: Units, pic
         (result,) = scan(written, units).whole(written)
         frames = stack.frame(middle), result.frame(middle - sources.index(sources[middle]))
         scale = scaling.scale_of(stack)
-    before, after = (frame.model_input(*scale)[0] for frame in frames)
+    before, after = (scale.model_input(frame, middle)[0] for frame in frames)
     save_preview(before, after, stack.unit, picture)

@@ -69,7 +69,7 @@ class _Simulating:
                 planes = [self.wish.apply(p, stack.unit, pixel_mm, outcome.notes) for p in image]
                 yield np.stack(planes)
 
-        return Step(Derivation("Simulated", f"Simulated {text}"), each_image, *scale_of(stack))
+        return Step(Derivation("Simulated", f"Simulated {text}"), each_image, scale_of(stack))
 
     def close(self) -> None:
         """It holds nothing."""

@@ -23,6 +23,8 @@ MAX_IMAGE_SIDE = 16384
 USUAL_SIDE = 512
 PADDING_BELOW_HU = -1400
 """Scanners fill what they did not reconstruct with such values as -1500, -2000 and -3024."""
+FLOOR_HU = -1024
+"""Most scanners clip their noise here. Some, such as Canon's, do not."""
 GROUPS = "cache-sized groups"
 """The rewrite that puts layers in Loops, which suits only a CPU."""
 UNSIGNED = "unsigned int8"

@@ -25,6 +25,9 @@ def command(
     device: options.Device = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="On a CPU. By default one for each core.")
+    ] = None,
     scheduler: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="Share the series among a Dask cluster's workers."),
@@ -48,6 +51,7 @@ def command(
             device=device,
             precision=precision,
             max_error=max_error,
+            threads=threads,
             preview=preview,
             progress=progress,
             **network,

@@ -15,6 +15,9 @@ def _option(kind: Any, text: str, *names: str, **details: Any) -> Any:
 
 OPTIONS = {
     "weights": _option(Path, "Its checkpoint."),
+    "weights_key": _option(
+        str, "Which of several sets of weights in it. By default the averaged one.", metavar="KEY"
+    ),
     "range": _option(
         tuple[float, float],
         "The HU that it was trained to see as 0 and 1; 0 1 if it has no unit. A published "
@@ -23,7 +26,8 @@ OPTIONS = {
     ),
     "clamp": _option(
         tuple[float, float],
-        "The values that it denoises; others are kept as they are. By default its range.",
+        "The values that it denoises; others are kept as they are. By default its range, if that "
+        "holds soft tissue.",
         metavar="LO HI",
     ),
     "layout": _option(

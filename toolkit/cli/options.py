@@ -45,7 +45,7 @@ Data = Annotated[
 Input = Annotated[
     Path,
     typer.Argument(
-        metavar="INPUT", help="A DICOM, NIfTI, TIFF, PNG, JPEG or .npy file, or a folder tree."
+        metavar="INPUT", help="An image file, such as DICOM, NIfTI or TIFF, or a folder tree."
     ),
 ]
 Output = Annotated[

@@ -32,7 +32,7 @@ def command(
     ] = None,
     show_data: Annotated[
         bool,
-        typer.Option("--show-data", help="Show them in any case: no name is burned into them."),
+        typer.Option("--show-data", help="Also put their pixels into the page."),
     ] = False,
     dose: Annotated[float, typer.Option(help="The phantoms' share of a full dose.")] = 0.25,
     repeats: Annotated[int, typer.Option(help="Scans of each phantom, 8 to 1000.")] = 40,

@@ -8,11 +8,11 @@ import numpy as np
 
 from toolkit.files import PathLike
 from toolkit.images.cases import centre
-from toolkit.images.phantom import FLOOR_HU, phantom
+from toolkit.images.phantom import phantom
 from toolkit.images.samples import in_unit, read_samples
 from toolkit.images.scenes import CLUTTER, scene
 from toolkit.runtimes import Batch
-from toolkit.spec import Shape, Spec
+from toolkit.spec import FLOOR_HU, Shape, Spec
 
 # Batch, height and width: usual, odd, batched, smallest and narrow. We trace at none of them.
 DYNAMIC_CASES = ((1, 512, 512), (1, 509, 511), (3, 96, 130), (1, 0, 0), (2, 161, 33))

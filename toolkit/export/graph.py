@@ -1,11 +1,6 @@
 """Traces a model into one self-contained ONNX graph."""
 
-import contextlib
-import io
-import logging
 import re
-import warnings
-from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
@@ -20,6 +15,7 @@ from toolkit.export.branches import branches
 from toolkit.export.loops import lower_to_loops
 from toolkit.export.precision.casts import sink_casts
 from toolkit.export.precision.concats import shield_concats
+from toolkit.export.quiet import quiet
 from toolkit.export.rewrites import folding
 from toolkit.export.rewrites.products import Mix
 from toolkit.export.rewrites.windows import WindowedBlock
@@ -78,7 +74,7 @@ def _export(model: Contract, outer: nn.Module) -> torch.onnx.ONNXProgram:
     example = torch.zeros(_example_shape(spec))
     axes = {i: name for i, name in AXES.items() if (spec.size if i else spec.batch) is None}
     try:
-        with _quiet(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with quiet(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             program = torch.onnx.export(
                 outer,
                 (example,),
@@ -135,15 +131,3 @@ def _tidied(program: torch.onnx.ONNXProgram) -> onnx.ModelProto:
     lower_to_loops(proto)
     proto.ir_version = IR_VERSION
     return proto
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter talks about its own internals; verification decides whether it was right."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)

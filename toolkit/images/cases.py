@@ -15,12 +15,11 @@ USUAL_PIXEL_MM = 0.75
 
 @dataclass(frozen=True)
 class Sample:
-    """One slice, (H, W). Without a partner, `low` is `full`. `lettered` pixels hold text."""
+    """One slice, (H, W). Without a partner, `low` is `full`."""
 
     low: NDArray[np.float32]
     full: NDArray[np.float32]
     pixel_mm: float = USUAL_PIXEL_MM
-    lettered: bool = False
 
     @property
     def paired(self) -> bool:

@@ -1,11 +1,13 @@
 """What makes an image part of a derived series (DICOM PS3.3, C.7.6.1, C.7.6.16.2.6 and C.12.4)."""
 
 import re
-from datetime import datetime
+from contextlib import suppress
+from datetime import date, datetime
 from itertools import chain
 from typing import Any
 
 from pydicom import Dataset, uid
+from pydicom.valuerep import DA, TM
 
 from toolkit import __version__
 from toolkit.images import elements
@@ -32,6 +34,9 @@ READ_TAGS = elements.tags(
     *("DerivationDescription", "DerivationCodeSequence", "ContributingEquipmentSequence"),
     "SeriesNumber",
 )
+CONTENT_DATE, CONTENT_TIME, TIME_ZONE = elements.tags(
+    "ContentDate", "ContentTime", "TimezoneOffsetFromUTC"
+)
 # These describe the source's pixels, their encoding or its identity, and would now be false.
 STALE_TAGS = elements.tags(
     "SmallestImagePixelValue",
@@ -55,13 +60,31 @@ class Identity:
 
     def __init__(self, derivation: Derivation) -> None:
         self.uid = uid.generate_uid(prefix=None)
-        self.created = datetime.now().astimezone()
+        self.created = datetime.now().astimezone().replace(microsecond=0)
         self.label = derivation.label
         # The file's character set may hold nothing beyond ASCII.
         self.text = derivation.text.encode("ascii", "replace").decode()[:1024]
+        self._first_content: datetime | None = None
+
+    def content(self, found: dict[int, Any]) -> dict[int, tuple[str, str]]:
+        """A new content date and time, as long after the first image's as the source's was.
+
+        Readers of dynamic series take the order and the timing from them.
+        """
+        day, time, zone = (
+            "".join(elements.ascii_values(found.get(tag)))
+            for tag in (CONTENT_DATE, CONTENT_TIME, TIME_ZONE)
+        )
+        moment = self._now(zone)
+        with suppress(ValueError, TypeError, OverflowError):  # It has none that can be read.
+            own = datetime.combine(DA(day) or date.min, TM(time.replace(":", "")))
+            self._first_content = self._first_content or own
+            moment += own - self._first_content
+        time = moment.strftime("%H%M%S.%f" if moment.microsecond else "%H%M%S")
+        return {CONTENT_DATE: ("DA", moment.strftime("%Y%m%d")), CONTENT_TIME: ("TM", time)}
 
     def renew(self, dataset: Dataset, header: Header) -> None:
-        """Change all but its own UID."""
+        """Change all but its own UID and its content time."""
         sop_class = header.kind.sop_class
         if header.kind.syntax in LOSSY:
             dataset.LossyImageCompression = "01"
@@ -70,7 +93,7 @@ class Identity:
             "ReferencedSOPInstanceUID": header.instance_uid,
         }
         if header.kind.enhanced:
-            self._derive_frames(dataset, source)
+            self._derive_frames(dataset, source, header.kind.phases)
         else:
             self._derive_image(dataset, header.kind.modality)
             dataset.SourceImageSequence = [_source_image(source)]
@@ -89,7 +112,9 @@ class Identity:
         dataset.DerivationDescription = "; ".join(filter(None, [earlier, self.text]))[-1024:]
         _append(dataset, "DerivationCodeSequence", self._method())
 
-    def _derive_frames(self, dataset: Dataset, source: dict[str, str]) -> None:
+    def _derive_frames(
+        self, dataset: Dataset, source: dict[str, str], kept: frozenset[int]
+    ) -> None:
         """An enhanced image stays PRIMARY, and records its derivation frame by frame."""
         dataset.ImageType = ["DERIVED", *dataset.ImageType[1:]]
         shared = dataset.get("SharedFunctionalGroupsSequence") or ()
@@ -105,6 +130,8 @@ class Identity:
                 DerivationCodeSequence=method,
                 SourceImageSequence=[_source_image(source | frame)],
             )
+            if number - 1 in kept:
+                step.DerivationDescription = "Copied unchanged"
             groups.DerivationImageSequence = [step]
         if frame_groups(dataset):
             series = _item(
@@ -139,8 +166,8 @@ class Identity:
     def _join_series(self, dataset: Dataset) -> None:
         equipment = _item(
             Manufacturer=PRODUCT,
-            SoftwareVersions=__version__,
-            ContributionDescription=self.text,
+            # dcm2niix would take Software Versions here for the scanner's.
+            ContributionDescription=f"{self.text[:900]}; {PRODUCT} {__version__}",
             PurposeOfReferenceCodeSequence=[_code("109102", "Processing Equipment")],
         )
         _append(dataset, "ContributingEquipmentSequence", equipment)
@@ -149,13 +176,15 @@ class Identity:
         dataset.SeriesNumber = (number + SERIES_NUMBER_OFFSET) % 2**31
         description = f"{self.label} {dataset.get('SeriesDescription') or ''}"
         dataset.SeriesDescription = description[:64].strip()
-        created = self.created
-        offset = dataset.get("TimezoneOffsetFromUTC") or ""
-        if re.fullmatch(r"[+-][01]\d[0-5]\d", offset):
-            created = created.astimezone(datetime.strptime(offset, "%z").tzinfo)
-        for event in ("InstanceCreation", "Series", "Content"):
+        created = self._now(dataset.get("TimezoneOffsetFromUTC") or "")
+        for event in ("InstanceCreation", "Series"):
             setattr(dataset, f"{event}Date", created.strftime("%Y%m%d"))
             setattr(dataset, f"{event}Time", created.strftime("%H%M%S"))
+
+    def _now(self, zone: str) -> datetime:
+        if re.fullmatch(r"[+-][01]\d[0-5]\d", zone):
+            return self.created.astimezone(datetime.strptime(zone, "%z").tzinfo)
+        return self.created
 
 
 def _source_image(reference: dict[str, Any]) -> Dataset:

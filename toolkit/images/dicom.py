@@ -1,15 +1,19 @@
 """A DICOM series: ordered by geometry, and decoded a frame at a time."""
 
 import math
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
+from pydicom.encaps import generate_frames
+from pydicom.pixels.processing import apply_modality_lut
 from pydicom.pixels.utils import iter_pixels
 from pydicom.tag import Tag
 
@@ -23,7 +27,7 @@ from toolkit.images.dicom_header import (
     open_dataset,
 )
 from toolkit.images.dicom_writer import write_series
-from toolkit.images.stack import Derivation, Frame, Place, Results, Stack, reading
+from toolkit.images.stack import Derivation, Frame, Pixels, Place, Results, Stack, reading
 
 PIXEL_DATA = Tag("PixelData")
 DEFERRED_BYTES = 2**20
@@ -49,6 +53,7 @@ class Series(Stack):
             modality=first.modality,
             inverted=first.inverted,
             compressed=first.syntax.is_compressed or first.syntax.is_deflated,
+            may_be_labels=all(header.kind.derived for header in headers),
             denoised_before=any(header.kind.denoised for header in headers),
         )
 
@@ -63,10 +68,6 @@ class Series(Stack):
         spacing = self.details().get("PixelSpacing")
         return float(spacing[0]) if spacing else None
 
-    def is_lettered(self, index: int) -> bool:
-        dataset = open_dataset(self.sources()[index], stop_before_pixels=True)
-        return str(dataset.get("BurnedInAnnotation") or "NO").upper() != "NO"
-
     def sources(self) -> list[Path]:
         return [header.path for header in self.headers for _ in range(header.kind.frames)]
 
@@ -74,45 +75,108 @@ class Series(Stack):
         for header in self.headers:
             if start < header.kind.frames:
                 with reading(header.path):
-                    yield from _decode(header, start)
+                    yield from decode(header, start)
             start = max(start - header.kind.frames, 0)
 
     def write(self, results: Results, place: Place, derivation: Derivation) -> None:
         write_series(results, place, derivation)
 
 
-def _decode(header: Header, start: int) -> Iterator[Frame]:
+@dataclass(frozen=True, kw_only=True)
+class _Tabled(Frame):
+    """`table` holds the HU of each stored value, from the lowest legal one on."""
+
+    table: Pixels
+
+    def values(self) -> Pixels:
+        assert self.limits is not None
+        return self.table[self.stored.astype(np.int64) - self.limits[0]]
+
+    def changed(self, change: Pixels) -> NDArray[Any]:
+        assert self.limits is not None
+        levels, first = np.unique(self.table, return_index=True)
+        before = self.values()
+        nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, before + change)
+        steps = first[nearest] + self.limits[0] - self.stored
+        return super().changed(np.where(levels[nearest] == before, 0, steps).astype(np.float32))
+
+
+def decode(header: Header, start: int = 0) -> Iterator[Frame]:
+    """The source of each frame is its header, its dataset and its words."""
     kind = header.kind
     dataset = open_dataset(header.path, defer_size=DEFERRED_BYTES if kind.frames > 1 else None)
+    make: Callable[..., Frame] = Frame
+    if kind.tabled:
+        if kind.bits_stored > 16:
+            raise ValueError("it has a Modality LUT for more than 16 bits")
+        table = apply_modality_lut(np.arange(kind.limits[0], kind.limits[1] + 1), dataset)
+        make = partial(_Tabled, table=table.astype(np.float32))
     count = start
-    for stored in _pixels(header, dataset, start):
-        if stored.shape != kind.size or count == kind.frames:
+    for words in _words(header, dataset, start):
+        if words.shape != kind.size or count == kind.frames:
             raise ValueError("its pixels do not have the shape that its header says")
         rescale = kind.rescales[count % len(kind.rescales)]
-        yield Frame(stored[None], *rescale, kind.limits, kind.padding, (header, dataset))
+        padding = kind.limits if count in kind.phases else kind.padding
+        yield make(
+            _stored(words, kind)[None], *rescale, kind.limits, padding, (header, dataset, words)
+        )
         count += 1
     if count < kind.frames:
         raise ValueError(f"it holds {count} of its {kind.frames} frames")
 
 
-def _pixels(header: Header, dataset: Dataset, start: int) -> Iterator[NDArray[Any]]:
-    syntax, frames = header.kind.syntax, header.kind.frames
-    if frames == 1 and not syntax.is_compressed:
-        return iter([_plain(header.kind, dataset)])
-    if syntax.is_compressed and syntax != uid.RLELossless:
+def _stored(words: NDArray[Any], kind: Kind) -> NDArray[Any]:
+    if kind.low_bit:
+        # Many files that claim the top bits use the bottom ones, as the standard now demands.
+        low = words & (2**kind.low_bit - 1)
+        fits_below = np.array_equal(low_bits(words, kind.bits_stored), words) or (
+            0 <= words.min() <= words.max() < 2**kind.bits_stored
+        )
+        if kind.overlays or not (low.any() and fits_below):
+            words = words >> kind.low_bit
+    elif kind.syntax in dicom_jpeg.SYNTAXES and not kind.overlays:
+        return words
+    return low_bits(words, kind.bits_stored)
+
+
+def _words(header: Header, dataset: Dataset, start: int) -> Iterator[NDArray[Any]]:
+    kind = header.kind
+    syntax, frames = kind.syntax, kind.frames
+    if syntax == uid.RLELossless:
+        streams = islice(generate_frames(dataset.PixelData, number_of_frames=frames), start, None)
+        return (_run_lengths(stream, kind) for stream in streams)
+    if syntax.is_compressed:
         return dicom_jpeg.frames(header, dataset, start)
-    on_disk = frames > 1 and not syntax.is_compressed and not syntax.is_deflated
+    element: Any = dataset.get_item(PIXEL_DATA, keep_deferred=True)
+    if element is None:
+        raise ValueError("it has no Pixel Data")
+    length = element.length if element.value is None else len(element.value)
+    dtype = np.dtype(f"{'<' if syntax.is_little_endian else '>'}{kind.type_code}")
+    _check_surplus(length // dtype.itemsize - frames * math.prod(kind.size), kind)
+    whole = length >= math.prod(kind.size) * dtype.itemsize
+    if frames == 1 and whole and (syntax.is_little_endian or dtype.itemsize == 2):
+        # The usual slice, in a fraction of the time of pydicom's decoder.
+        return iter([np.frombuffer(element.value, dtype, math.prod(kind.size)).reshape(kind.size)])
+    on_disk = frames > 1 and not syntax.is_deflated
     source = header.path if on_disk and dataset.preamble else dataset
-    return iter_pixels(source, indices=range(start, frames) if start else None)
+    return iter_pixels(source, indices=range(start, frames), correct_unused_bits=False)
 
 
-def _plain(kind: Kind, dataset: Dataset) -> NDArray[Any]:
-    """The usual slice, in a fraction of the time of pydicom's decoder."""
-    order = "<" if kind.syntax.is_little_endian else ">"
-    dtype = np.dtype(f"{order}{kind.type_code}")
-    element = dataset.get_item(PIXEL_DATA)
-    content, length = element.value if element else b"", math.prod(kind.size) * dtype.itemsize
-    if not length <= len(content) <= length + 1 or (order == ">" and dtype.itemsize != 2):
-        return next(iter_pixels(dataset))
-    stored = np.frombuffer(content, dtype, math.prod(kind.size)).reshape(kind.size)
-    return low_bits(stored, kind.bits_stored)
+def _run_lengths(stream: bytes, kind: Kind) -> NDArray[Any]:
+    """pydicom's decoder would cut off what the header does not expect."""
+    import imagecodecs
+
+    segments, *starts = struct.unpack_from("<16I", stream)
+    if segments != kind.bits_allocated // 8:
+        raise ValueError(f"its RLE has {segments} bytes to a pixel, which its header does not say")
+    pixels, planes = math.prod(kind.size), []
+    for start, end in pairwise([*starts[:segments], len(stream)]):
+        plane = np.frombuffer(imagecodecs.packbits_decode(stream[start:end]), np.uint8)
+        _check_surplus(len(plane) - pixels, kind)
+        planes.append(plane[:pixels].reshape(kind.size))
+    return np.stack(planes[::-1], -1).view(f"<{kind.type_code}")[..., 0]
+
+
+def _check_surplus(values: int, kind: Kind) -> None:
+    if values >= min(kind.size):
+        raise ValueError("it holds more pixels than its Rows, Columns and Number of Frames say")

@@ -40,6 +40,11 @@ DEFLATED = uid.DeflatedExplicitVRLittleEndian
 START_BYTES = 1024
 MAX_INFLATED_BYTES = 2**29
 SERIES_UID = Tag("SeriesInstanceUID")
+PHASE_WORDS = {"P", "PHASE", "PHASE MAP", "PHASE_MAP"}
+# GE says only in a private element whether an image is a magnitude (0) or a phase (1).
+GE_CREATOR, GE_COMPONENT = 0x00430010, 0x0043102F
+OVERLAY_GROUPS = range(0x6000, 0x6020, 2)
+OVERLAY_BIT, OVERLAY_DATA = 0x0102, 0x3000
 
 
 # All that a `Kind` depends on, unless there are functional groups.
@@ -49,7 +54,9 @@ KIND_TAGS = elements.tags(
     *("BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation"),
     *("PixelPaddingValue", "PixelPaddingRangeLimit"),
     *("RescaleSlope", "RescaleIntercept", "RescaleType", "ModalityLUTSequence"),
+    "MultienergyCTAcquisition",
 )
+KIND_TAGS += (GE_CREATOR, GE_COMPONENT, *(group << 16 | OVERLAY_BIT for group in OVERLAY_GROUPS))
 GROUP_TAGS = elements.tags("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
 OWN_TAGS = elements.tags(
     *("SeriesInstanceUID", "SOPInstanceUID", "InstanceNumber"),
@@ -58,7 +65,12 @@ OWN_TAGS = elements.tags(
 
 
 class Kind(NamedTuple):
-    """What the slices of a series mostly share. `rescales` has one pair, or one for each frame."""
+    """What the slices of a series mostly share. `rescales` has one pair, or one for each frame.
+
+    With `tabled`, a Modality LUT gives the HU instead. `low_bit` is where the header says that a
+    value starts in its word. `overlays` are the group and the bit of each overlay in the unused
+    bits. `phases` are the frames whose values wrap.
+    """
 
     sop_class: uid.UID
     syntax: uid.UID
@@ -70,6 +82,11 @@ class Kind(NamedTuple):
     rescales: tuple[tuple[float, float], ...]
     inverted: bool
     denoised: bool
+    derived: bool
+    tabled: bool
+    low_bit: int
+    overlays: tuple[tuple[int, int], ...]
+    phases: frozenset[int]
 
     @property
     def modality(self) -> str:
@@ -149,14 +166,17 @@ def series_of(dataset: Dataset) -> str | None:
 
 
 def header_of(
-    path: Path, dataset: Dataset, known: dict[Hashable, Kind], *, has_more: bool
+    path: Path, dataset: Dataset, known: dict[Hashable, Kind], *, has_more: bool, in_hu: bool
 ) -> Header:
-    """`has_more` says whether the file goes on after `dataset`. `known` spares work on the next."""
+    """`has_more` says whether the file goes on after `dataset`. `known` spares work on the next.
+
+    With `in_hu`, the user has said that CT of an unspecified unit is in HU.
+    """
     found, syntax = elements.by_tag(dataset), dataset.file_meta.TransferSyntaxUID
     grouped, has_pixels = any(tag in found for tag in GROUP_TAGS), has_more or syntax == DEFLATED
     shared = None if grouped or not has_pixels else elements.fingerprint(found, KIND_TAGS)
     if shared is None or (kind := known.get((syntax, shared))) is None:
-        kind = known[syntax, shared] = _kind(path, dataset, has_pixels)
+        kind = known[syntax, shared] = _kind(path, dataset, has_pixels, in_hu)
     series, instance, number, position, axes = (
         elements.ascii_values(found.get(t)) for t in OWN_TAGS
     )
@@ -173,7 +193,7 @@ def header_of(
     return Header(path, sys.intern(series[0]), instance[0], kind, *place)
 
 
-def _kind(path: Path, dataset: Dataset, has_pixels: bool) -> Kind:
+def _kind(path: Path, dataset: Dataset, has_pixels: bool, in_hu: bool) -> Kind:
     sop_class = _sop_class(dataset, has_pixels)
     if missing := [keyword for keyword in REQUIRED if not dataset.get(keyword)]:
         raise ValueError(f"it has no {', '.join(missing)}")
@@ -182,14 +202,19 @@ def _kind(path: Path, dataset: Dataset, has_pixels: bool) -> Kind:
     check_limits(path, frames, 1, size, allocated // 8)
     if not bits <= allocated or allocated not in (8, 16, 32):
         raise ValueError(f"it stores {bits} bits in {allocated}")
-    if dataset.get("HighBit", bits - 1) != bits - 1:
-        raise Skip("its HighBit is not BitsStored - 1")
+    low_bit = min(max((dataset.get("HighBit") or 0) + 1 - bits, 0), allocated - bits)
     groups = frame_groups(dataset)
     if groups and len(groups) != frames:
         raise ValueError(f"it has {frames} frames, but functional groups for {len(groups)}")
     parts = [
         in_groups(dataset, own, "PixelValueTransformationSequence") for own in groups or [Dataset()]
     ]
+    modality, original = MODALITIES[sop_class], "DERIVED" not in _words(dataset, "ImageType")
+    if modality == "CT":
+        # The standard wants HU of an original image, unless it is of several energies.
+        usual = original and dataset.get("MultienergyCTAcquisition") != "YES"
+        _check_hu(parts, usual or (in_hu and "PERFUSION" not in _words(dataset, "ImageType")))
+    tabled = modality == "CT" and bool(dataset.get("ModalityLUTSequence"))
     lowest = -(2 ** (bits - 1)) if dataset.PixelRepresentation else 0
     return Kind(
         sop_class,
@@ -199,9 +224,14 @@ def _kind(path: Path, dataset: Dataset, has_pixels: bool) -> Kind:
         allocated,
         (lowest, lowest + 2**bits - 1),
         _padding(dataset),
-        tuple(_rescale(part, MODALITIES[sop_class]) for part in parts),
+        ((1, 0),) if tabled else tuple(_rescale(part, modality) for part in parts),
         dataset.get("PhotometricInterpretation") == "MONOCHROME1",
         _is_ours(dataset),
+        not original,
+        tabled,
+        low_bit,
+        _overlays(dataset, range(low_bit, low_bit + bits)),
+        _phases(dataset, frames) if modality == "MR" else frozenset(),
     )
 
 
@@ -231,29 +261,62 @@ def _sop_class(dataset: Dataset, has_pixels: bool) -> uid.UID:
         raise Skip(f"{name}, not CT, MR or a radiograph")
     if not has_pixels:
         raise ValueError("it ends before its pixels")
-    image_type = dataset.get("ImageType") or ()
-    words = {image_type} if isinstance(image_type, str) else set(image_type)
-    if "LOCALIZER" in words:
+    if "LOCALIZER" in _words(dataset, "ImageType"):
         raise Skip("a localizer")
-    if MODALITIES[kind] == "MR" and (
-        words & {"P", "PHASE", "PHASE MAP"}
-        or dataset.get("ComplexImageComponent") in ("PHASE", "MIXED")
-    ):
-        raise Skip("a phase image, whose values wrap")
     colours = dataset.get("PhotometricInterpretation") or "MONOCHROME2"
     if dataset.get("SamplesPerPixel", 1) != 1 or not colours.startswith("MONOCHROME"):
         raise Skip("a colour image")
     return uid.UID(kind)
 
 
+def _words(dataset: Dataset, keyword: str) -> set[str]:
+    value = dataset.get(keyword) or ()
+    return {value} if isinstance(value, str) else set(value)
+
+
+def _phases(dataset: Dataset, frames: int) -> frozenset[int]:
+    """A file with nothing else is skipped."""
+    types = [in_groups(dataset, own, "MRImageFrameTypeSequence") for own in frame_groups(dataset)]
+    phases = frozenset(number for number, part in enumerate(types or [dataset]) if _is_phase(part))
+    if len(phases) == (frames if types else 1):
+        raise Skip("a phase image, whose values wrap")
+    return phases
+
+
+def _is_phase(part: Dataset) -> bool:
+    creator, component = (part[t].value if t in part else None for t in (GE_CREATOR, GE_COMPONENT))
+    if creator == "GEMS_PARM_01" and component in (1, b"\1\0"):
+        return True
+    words = _words(part, "ImageType") | _words(part, "FrameType")
+    return bool(words & PHASE_WORDS) or part.get("ComplexImageComponent") in ("PHASE", "MIXED")
+
+
+def _overlays(dataset: Dataset, used: range) -> tuple[tuple[int, int], ...]:
+    groups = [group for group in OVERLAY_GROUPS if group << 16 | OVERLAY_BIT in dataset]
+    bits = {g: dataset[g, OVERLAY_BIT].value for g in groups if (g, OVERLAY_DATA) not in dataset}
+    unused = set(range(dataset.BitsAllocated)) - set(used)
+    return tuple((group, bit) for group, bit in bits.items() if bit in unused)
+
+
+def _check_hu(parts: Sequence[Dataset], unspecified_is_hu: bool) -> None:
+    for part in parts:
+        table = part.get("ModalityLUTSequence")
+        unit = (
+            (table[0].get("ModalityLUTType") if table else part.get("RescaleType")) or "HU"
+        ).upper()
+        if unit == "US" and not unspecified_is_hu:
+            raise Skip(
+                "derived CT whose values are not HU by its header; add --unit HU if they are"
+            )
+        if not unit.startswith(("HU", "HOUNS", "US")):
+            raise Skip("CT whose values are not HU, such as a perfusion or material map")
+
+
 def _rescale(part: Dataset, modality: str) -> tuple[float, float]:
     slope, intercept = part.get("RescaleSlope"), part.get("RescaleIntercept")
     valid = slope and intercept not in (None, "") and math.isfinite(slope + intercept)
-    if modality == "CT":
-        if "ModalityLUTSequence" in part or (part.get("RescaleType") or "HU").upper() != "HU":
-            raise Skip("CT whose values are not HU, such as a perfusion or material map")
-        if not valid:
-            raise ValueError("without a valid RescaleSlope and RescaleIntercept its HU are unknown")
+    if modality == "CT" and not valid:
+        raise ValueError("without a valid RescaleSlope and RescaleIntercept its HU are unknown")
     return (float(slope), float(intercept)) if valid else (1, 0)
 
 

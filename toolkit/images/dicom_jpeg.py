@@ -24,7 +24,7 @@ SURPLUS = bytes(range(1, 255))
 
 
 def frames(header: Header, dataset: Dataset, start: int) -> Iterator[NDArray[Any]]:
-    """The stored values of each frame from `start` on."""
+    """The words of each frame from `start` on, with any bits that are not part of a value."""
     kind, codecs = header.kind, _codecs(header)
     streams = generate_frames(dataset.PixelData, number_of_frames=kind.frames)
     for stream in islice(streams, start, None):
@@ -93,6 +93,8 @@ def _stored(decoded: NDArray[Any], precision: int, kind: Kind) -> NDArray[Any]:
     if decoded.itemsize > kind.bits_allocated // 8:
         raise ValueError(f"its compressed pixels have {precision} bits, more than its header says")
     stored = decoded.astype(kind.type_code, copy=False)
+    if kind.low_bit or kind.overlays:
+        return stored
     if kind.syntax in LOSSY_JPEG and not kind.signed:
         # Ringing may pass the highest value, and must not wrap to black.
         return stored.clip(*kind.limits)

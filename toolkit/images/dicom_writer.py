@@ -1,6 +1,7 @@
 """Writes the files of a derived series. Compressed sources are written uncompressed."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,13 +9,16 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydicom import Dataset, FileMetaDataset, uid
+from pydicom.pixels.utils import pack_bits
 
 from toolkit.errors import ToolkitError
 from toolkit.images import elements
 from toolkit.images.derived import READ_TAGS, STALE_TAGS, Identity
-from toolkit.images.dicom_header import Header
-from toolkit.images.stack import Derivation, Place, Results, cause
+from toolkit.images.dicom_header import OVERLAY_BIT, OVERLAY_DATA, Header
+from toolkit.images.stack import Derivation, Frame, Place, Results, cause
 
 PIXEL_DATA, INSTANCE_UID, SOURCES = elements.tags(
     "PixelData", "SOPInstanceUID", "SourceImageSequence"
@@ -26,22 +30,48 @@ MAX_PIXEL_BYTES = 2**32 - 2
 def write_series(results: Results, place: Place, derivation: Derivation) -> None:
     """This uses up the frames' datasets."""
     writer = _Writer(Identity(derivation))
-    for path, group in groupby(results, lambda result: result[0].source[0].path):
-        frame, first = next(group)
-        header, dataset = frame.source
-        kind, target = header.kind, place(path)
-        dtype = first.dtype.newbyteorder("<" if kind.syntax.is_little_endian else ">")
-        if kind.frames == 1:
-            writer.write(header, dataset, first.astype(dtype, copy=False).tobytes(), target)
-            continue
-        if kind.frames * first.nbytes > MAX_PIXEL_BYTES:
-            raise ToolkitError(f"{path} would exceed DICOM's 4 GiB of pixels.\nSplit it.")
-        with tempfile.TemporaryFile(dir=target.parent) as spool:
-            for stored in chain([first], (result[1] for result in group)):
-                spool.write(stored.astype(dtype, copy=False).tobytes())
-            spool.write(bytes(spool.tell() % 2))
-            spool.seek(0)
-            writer.write(header, dataset, spool, target)
+    for _, group in groupby(results, lambda result: result[0].source[0].path):
+        _write_file(writer, group, place)
+
+
+def _write_file(writer: "_Writer", results: Iterator[tuple[Frame, Any]], place: Place) -> None:
+    frame, stored = first = next(results)
+    header, dataset, _ = frame.source
+    kind, target = header.kind, place(header.path)
+    dtype = stored.dtype.newbyteorder("<" if kind.syntax.is_little_endian else ">")
+    if kind.frames * stored.nbytes > MAX_PIXEL_BYTES:
+        raise ToolkitError(f"{header.path} would exceed DICOM's 4 GiB of pixels.\nSplit it.")
+
+    def contents() -> Iterator[bytes]:
+        overlays = defaultdict(list)
+        for frame, stored in chain([first], results):
+            yield stored.astype(dtype, copy=False).tobytes()
+            for group, bit in kind.overlays:
+                overlays[group].append(np.asarray(frame.source[2] >> bit & 1, bool))
+        _move_overlays(dataset, overlays)
+
+    if kind.frames == 1:
+        writer.write(header, dataset, b"".join(contents()), target)
+        return
+    with tempfile.TemporaryFile(dir=target.parent) as spool:
+        spool.writelines(contents())
+        spool.write(bytes(spool.tell() % 2))
+        spool.seek(0)
+        writer.write(header, dataset, spool, target)
+
+
+def _move_overlays(dataset: Dataset, overlays: dict[int, list[NDArray[np.bool_]]]) -> None:
+    """From the pixels' unused bits to Overlay Data, the only place that the standard still has."""
+    for group, planes in overlays.items():
+        rows, columns = planes[0].shape
+        for element, value in {0x10: rows, 0x11: columns, 0x100: 1, OVERLAY_BIT: 0}.items():
+            dataset.add_new((group, element), "US", value)
+        if len(planes) > 1:
+            dataset.add_new((group, 0x15), "IS", len(planes))
+        packed = pack_bits(np.concatenate(planes).view(np.uint8))
+        dataset.add_new(
+            (group, OVERLAY_DATA), "OB" if dataset.original_encoding[1] is False else "OW", packed
+        )
 
 
 class _Writer:
@@ -57,7 +87,10 @@ class _Writer:
         vr = "OW" if kind.bits_allocated > 8 else "OB"
         as_read = dataset.original_encoding == (syntax.is_implicit_VR, syntax.is_little_endian)
         with _explained(header.path), path.open("xb") as file:
+            if kind.low_bit:
+                dataset.HighBit = kind.bits_stored - 1
             found = elements.by_tag(dataset)
+            content = self._identity.content(found)
             dropped = [tag for tag in (*STALE_TAGS, PIXEL_DATA) if tag in found]
             dropped += [
                 tag for tag in found if tag & 0x10000 and _is_thumbnail(dataset, found[tag])
@@ -67,6 +100,8 @@ class _Writer:
                 for tag in chain(dropped, renewed):
                     found.pop(tag, None)
                 found[INSTANCE_UID] = elements.raw(INSTANCE_UID, "UI", instance.encode())
+                for tag, (own, text) in content.items():
+                    found[tag] = elements.raw(tag, own, text.encode(), b" ")
                 found[PIXEL_DATA] = elements.raw(PIXEL_DATA, vr, pixels)
                 encoded = elements.encode(found, syntax, dataset.get("SpecificCharacterSet"))
                 elements.write_file(file, encoded | renewed, syntax, kind.sop_class, instance)
@@ -74,6 +109,8 @@ class _Writer:
             for tag in dropped:
                 del dataset[tag]
             self._identity.renew(dataset, header)
+            for tag, (own, text) in content.items():
+                dataset.add_new(tag, own, text)
             dataset.SOPInstanceUID = instance
             dataset.add_new(PIXEL_DATA, vr, pixels)
             dataset.preamble, dataset.file_meta = bytes(128), FileMetaDataset()

@@ -47,6 +47,7 @@ def find_cases(
         raise ToolkitError(
             "The data is one place, or two.\nGive the noisy one, then the clean one."
         )
+    _check_excluded(roots, exclude)
     cases: list[Case] = []
     found: list[_Found] = []
     for root in roots:
@@ -58,7 +59,7 @@ def find_cases(
             return not any(goes_by(named(file), name) for name in exclude)
 
         for place in [root / part for part in include] or [root]:
-            listed = scan(place, Units(unit), wanted)
+            listed = scan(place, Units(unit, assumed=True), wanted)
             archives = pairs.archives_among(listed.skipped)
             cases += [pairs.read_archive(file, named(file), unit) for file in archives]
             for stack in listed.whole(place) if listed.failed or not archives else listed.stacks:
@@ -76,6 +77,21 @@ def find_cases(
         raise ToolkitError("Two noisy series have the same clean partner.\nLeave one of them out.")
     cases += [_case(each, partners.get(each)) for each in clean]
     return [_checked(case, may_be_offset) for case in cases]
+
+
+def _check_excluded(roots: list[Path], exclude: Collection[str]) -> None:
+    """A misspelt name would let a test patient into the training."""
+    unknown = set(exclude)
+    for root in roots:
+        places = (file.relative_to(root).as_posix() for file in root.rglob("*"))
+        for place in places if root.is_dir() else [root.resolve().name]:
+            if not (unknown := {name for name in unknown if not goes_by(place, name)}):
+                return
+    if unknown and all(root.exists() for root in roots):
+        raise ToolkitError(
+            f"The data has no {', '.join(sorted(unknown))} to exclude.\n"
+            "Spell it as in the name of its file or folder, or take it out of `exclude`."
+        )
 
 
 def _is_noisy(stack: Stack, name: str) -> bool:
@@ -141,10 +157,10 @@ def _case(clean: _Found, noisy: _Found | None) -> Case:
 
     def read(index: int) -> Sample:
         number, channel = divmod(index, stack.channels)
-        low = full = stack.frame(number).model_input(*scale)[channel]
+        low = full = scale.model_input(stack.frame(number), number)[channel]
         if noisy is not None:
             frame = noisy.stack.frame(number if order is None else order[number])
-            low = frame.model_input(*scale)[channel]
+            low = scale.model_input(frame, number)[channel]
         return Sample(low, full, pixel_mm)
 
     return Case(clean.name, stack.count * stack.channels, noisy is not None, frozenset(marks), read)

@@ -72,8 +72,8 @@ def encode(elements: dict[int, Any], syntax: uid.UID, charset: Any) -> Encoded:
     return encoded
 
 
-def raw(tag: int, vr: str, value: bytes) -> RawDataElement:
-    value += bytes(len(value) % 2)
+def raw(tag: int, vr: str, value: bytes, filler: bytes = b"\0") -> RawDataElement:
+    value += filler * (len(value) % 2)
     return RawDataElement(BaseTag(tag), vr, len(value), value, 0, False, True)
 
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike, mirror, refuse_inside, staged
+from toolkit.images.dicom_files import is_dicomdir
 from toolkit.images.scan import Units, check_same_format, discreet, scan
 from toolkit.images.stack import Derivation, Pixels, Results, Stack
 
@@ -54,6 +55,7 @@ def read(
         for target, frame in zip(pixels, frames, strict=True):
             target[:] = frame.values()
     files = tuple(file for stack in stacks for file in stack.sources())
+    root = root.parent if is_dicomdir(root) else root
     return Image(pixels, stacks[0].unit, files, root, tuple(stacks))
 
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from toolkit.errors import ToolkitError, first_line
 from toolkit.images.cases import USUAL_PIXEL_MM, Case, Sample
-from toolkit.images.phantom import FLOOR_HU
 from toolkit.images.stack import check_limits
+from toolkit.spec import FLOOR_HU
 
 LAYOUT = "Give one .npz per patient, with 'full' and, for pairs, 'low' of shape (slices, H, W)."
 BLOCK = 8

@@ -3,10 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.spec import Shape
+from toolkit.spec import FLOOR_HU, Shape
 
 AIR_HU = -1000
-FLOOR_HU = -1024
 PADDING_HU = (-2000, -3024, -1500)
 # Centre (y, x) and half-axes (y, x) as shares of the half image, then HU.
 ELLIPSES = (

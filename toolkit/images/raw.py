@@ -23,18 +23,22 @@ def opened(path: Path, mode: str, *, zipped: bool) -> IO[bytes]:
 
 @dataclass(kw_only=True, eq=False)
 class RawStack(Stack):
-    """`stamps` are bytes to put at offsets, or with None at the end, if it is denoised."""
+    """`stamps` are bytes to put at offsets, if it is denoised.
+
+    The pixels are in the file of the number `holder`, and any others are copied.
+    """
 
     offsets: Sequence[int]
     dtype: np.dtype[Any]
     interleaved: bool = False
     highest: int | None = None
-    stamps: dict[int | None, bytes] = field(default_factory=dict)
+    holder: int = 0
+    stamps: dict[int, bytes] = field(default_factory=dict)
 
     def _frames(self, start: int) -> Iterator[Frame]:
         size = self.runs[0][0]
         length = self.channels * math.prod(size) * self.dtype.itemsize
-        with opened(self.files[0], "rb", zipped=self.compressed) as file:
+        with opened(self.files[self.holder], "rb", zipped=self.compressed) as file:
             for offset in self.offsets[start:]:
                 file.seek(offset)
                 if len(content := file.read(length)) < length:
@@ -50,7 +54,9 @@ class RawStack(Stack):
 
     def write(self, results: Results, place: Place, derivation: Derivation) -> None:
         stamps = self.stamps if derivation.denoised else {}
-        path = self.files[0]
+        path = self.files[self.holder]
+        for other in set(self.files) - {path}:
+            shutil.copyfile(other, place(other))
         with (
             opened(path, "rb", zipped=self.compressed) as source,
             opened(place(path), "xb", zipped=self.compressed) as target,
@@ -65,14 +71,12 @@ class RawStack(Stack):
                 source.seek(offset + len(content))
 
             for offset, stamp in stamps.items():
-                if offset is not None:
-                    replace(offset, stamp)
+                replace(offset, stamp)
             for offset, (_, stored) in zip(self.offsets, results, strict=True):
                 replace(
                     offset, (np.moveaxis(stored, 0, -1) if self.interleaved else stored).tobytes()
                 )
             shutil.copyfileobj(source, target)
-            target.write(stamps.get(None, b""))
 
 
 def limits_up_to(highest: int | None, stored: Any) -> tuple[int, int] | None:

@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from toolkit.errors import ToolkitError
 from toolkit.images.cases import USUAL_PIXEL_MM, Sample
-from toolkit.images.phantom import FLOOR_HU
-from toolkit.spec import Spec
+from toolkit.spec import FLOOR_HU, Spec
 
 # What a model without a unit sees as 1.
 WHITE_HU = 1400
@@ -23,7 +22,7 @@ def read_samples(path: Path, spec: Spec, most: int) -> list[Sample]:
     from toolkit.images import pairs, scaling, scan
 
     with scan.discreet():
-        found = scan.scan(path, scan.Units(spec.unit))
+        found = scan.scan(path, scan.Units(spec.unit, assumed=True))
         if archives := pairs.archives_among(found.skipped):
             cases = [pairs.read_archive(file, file.name, spec.unit) for file in archives]
             slices = [(case, i) for case in cases for i in range(case.count)]
@@ -41,9 +40,9 @@ def read_samples(path: Path, spec: Spec, most: int) -> list[Sample]:
         scales = {stack: scaling.scale_of(stack) for stack in dict(frames)}
         samples = []
         for stack, i in frames:
-            image = stack.frame(i).model_input(*scales[stack])[0]
+            image = scales[stack].model_input(stack.frame(i), i)[0]
             pixel_mm = stack.spacing_mm() or USUAL_PIXEL_MM
-            samples.append(Sample(image, image, pixel_mm, stack.is_lettered(i)))
+            samples.append(Sample(image, image, pixel_mm))
         return samples
 
 

@@ -1,38 +1,48 @@
 """Finds the images under a path by their headers, and says why other files are not used."""
 
-import filecmp
 import importlib
 import logging
 import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolkit.errors import ToolkitError
-from toolkit.images import dicom_header
-from toolkit.images.dicom import Series
+from toolkit.files import companions
+from toolkit.images import dicom_files, dicom_header, viewers
 from toolkit.images.stack import Skip, Stack, reading
 
 FORMATS = {
     "nifti": (".nii", ".nii.gz"),
-    "tiff": (".tif", ".tiff", ".stk"),
-    "bitmap": (".png", ".jpg", ".jpeg"),
+    "analyze": (".hdr", ".img", ".hdr.gz", ".img.gz"),
+    "mgh": (".mgh", ".mgz"),
+    "nrrd": (".nrrd",),
+    "tiff": (".tif", ".tiff", ".stk", ".btf", ".tf2", ".tf8"),
+    "bitmap": (".png", ".jpg", ".jpeg", ".bmp"),
     "arrays": (".npy",),
 }
 """Each module has `open_stack`, and is imported on use."""
-NEXT_STEP = "Give DICOM, NIfTI, TIFF, PNG, JPEG or .npy images."
+NOT_READ = {
+    (".zip", ".tar", ".tgz", ".tar.gz", ".7z", ".rar", ".iso"): "an archive; unpack it first",
+    (".nhdr",): "NRRD with its voxels in another file; save it as one .nrrd",
+}
+NEXT_STEP = "Give DICOM, NIfTI, Analyze, MGH, NRRD, TIFF, PNG, JPEG, BMP or .npy images."
 
 
 @dataclass(frozen=True)
 class Units:
-    """What the user says of files that do not state their unit."""
+    """What the user says of files that do not state their unit.
+
+    An `assumed` unit follows from the model, and so does not settle what DICOM leaves open.
+    """
 
     unit: str | None = None
     rescale: tuple[float, float] | None = None
+    assumed: bool = False
 
     def __post_init__(self) -> None:
         if self.unit is not None and self.unit.upper() != "HU":
@@ -46,7 +56,9 @@ class Units:
             )
 
     def apply(self, stack: Stack) -> Stack:
-        if self.unit:
+        if self.unit and stack.rescale == self.rescale:
+            stack.unit = "HU"  # The file says the same, and it must not count twice.
+        elif self.unit:
             (slope, intercept), (own_slope, own) = self.rescale or (1, 0), stack.rescale
             stack.unit, stack.rescale = "HU", (own_slope * slope, own * slope + intercept)
         return stack
@@ -94,34 +106,61 @@ def discreet() -> Iterator[None]:
 def scan(
     path: Path, units: Units | None = None, wanted: Callable[[Path], bool] = lambda file: True
 ) -> Scan:
-    """Read the headers of a file, or of a folder tree."""
+    """Read the headers of a file, of a folder tree, or of the files that a DICOMDIR lists."""
     if not path.exists():
         raise ToolkitError(f"{path} does not exist.\n{NEXT_STEP}")
-    found = Scan()
-    dicom = _DicomFiles(found)
-    for file in filter(wanted, _walk(path, found)):
+    found, units = Scan(), units or Units()
+    dicom = dicom_files.Sorter(in_hu=bool(units.unit) and not units.assumed)
+    files = list(_walk(path, found))
+    if dicom_files.is_dicomdir(path):
+        files = dicom_files.listed_in(path, _walk(path.parent, Scan()))
+    for file in filter(wanted, files):
         try:
             with reading(file):
-                if not file.is_file():
-                    raise Skip("a link to a folder" if file.is_dir() else "not a plain file")
-                with file.open("rb") as opened:
-                    start = opened.read(dicom_header.START_BYTES)
-                name, home = file.name.lower(), _format_of(file)
-                if home and start[128:132] != b"DICM":
-                    stack = importlib.import_module(f"toolkit.images.{home}").open_stack(file)
-                    found.stacks.append((units or Units()).apply(stack))
-                elif name.endswith(dicom_header.SUFFIXES) or dicom_header.starts_like_dicom(start):
-                    dicom.add(file, start)
-                elif not start and name[-1].isdigit():
-                    dicom.add(file, start)  # A slice whose copy never began.
-                else:
-                    raise Skip("not an image format that toolkit reads")
+                stack = _open(file, dicom)
+            # Each file of a volume leads to the same one.
+            if stack is not None and file in (path, stack.files[0]):
+                found.stacks.append(units.apply(stack))
         except Skip as reason:
             found.skipped[file] = str(reason)
         except ToolkitError as error:
             found.failed[file] = error
-    found.stacks[:0] = dicom.series()
+    series = dicom.series(found.skipped, found.failed)
+    if path.is_dir():
+        pictures = [stack for stack in found.stacks if _format_of(stack.files[0]) == "bitmap"]
+        artwork = viewers.artwork(pictures, path, files, beside_dicom=bool(series))
+        found.skipped |= {stack.files[0]: "a viewer's icon or logo" for stack in artwork}
+        found.stacks = [stack for stack in found.stacks if stack not in artwork]
+    for stack in found.stacks:
+        for file in stack.files:
+            found.skipped.pop(file, None)
+    found.stacks[:0] = series
     return found
+
+
+def _open(file: Path, dicom: dicom_files.Sorter) -> Stack | None:
+    """A DICOM file goes to `dicom`, to wait for the rest of its series."""
+    if not file.is_file():
+        raise Skip("a link to a folder" if file.is_dir() else "not a plain file")
+    with file.open("rb") as opened:
+        start = opened.read(dicom_header.START_BYTES)
+    name, home = file.name.lower(), _format_of(file)
+    # Some scanners end the names of DICOM files in .img.
+    if home == "analyze" and len(companions(file)) < 2 and ".img" in name:
+        home = None
+    if home and start[128:132] != b"DICM":
+        stack: Stack = importlib.import_module(f"toolkit.images.{home}").open_stack(file)
+        return stack
+    never_copied = not start and name[-1].isdigit()
+    if (
+        name.endswith(dicom_header.SUFFIXES)
+        or dicom_header.starts_like_dicom(start)
+        or never_copied
+    ):
+        dicom.add(file, start)
+        return None
+    reasons = (reason for endings, reason in NOT_READ.items() if name.endswith(endings))
+    raise Skip(next(reasons, dicom_files.UNKNOWN))
 
 
 def check_same_format(source: Path, output: Path, *, or_folder: bool = True) -> None:
@@ -129,9 +168,14 @@ def check_same_format(source: Path, output: Path, *, or_folder: bool = True) -> 
 
     def promise(path: Path) -> object:
         name = path.name.lower()
-        return _format_of(path), name.endswith(".gz"), name.endswith(".png")
+        header = name.removesuffix(".gz").endswith(".hdr")
+        return _format_of(path), header, *map(name.endswith, (".gz", ".png", ".bmp", ".mgz"))
 
-    if source.is_file() and promise(source) != promise(output):
+    def is_dicom() -> bool:
+        with source.open("rb") as file:
+            return file.read(132)[128:] == b"DICM" and _format_of(output) is None
+
+    if source.is_file() and promise(source) != promise(output) and not is_dicom():
         raise ToolkitError(
             f"{output} would be in the format of {source}, which its name does not say.\n"
             f"Give it the same ending{', or end it in / for a folder' * or_folder}."
@@ -159,50 +203,3 @@ def _walk(path: Path, found: Scan) -> Iterator[Path]:
             yield from _walk(path / entry.name, found)
         else:
             yield path / entry.name
-
-
-class _DicomFiles:
-    """Sorts files into series. A series that may lack a damaged file is not passed on as whole."""
-
-    def __init__(self, found: Scan) -> None:
-        self._found = found
-        self._headers: dict[tuple[str, str, bool], list[dicom_header.Header]] = {}
-        self._kinds: dict[Hashable, dicom_header.Kind] = {}
-        self._seen: dict[str, Path] = {}
-        self._damaged: dict[str | Path, Path] = {}
-
-    def add(self, file: Path, start: bytes) -> None:
-        dataset = None
-        try:
-            dicom_header.check_inflated_size(file, start)
-            with file.open("rb") as opened:
-                dataset = dicom_header.open_dataset(opened, stop_before_pixels=True)
-                has_more = bool(opened.read(1))
-            header = dicom_header.header_of(file, dataset, self._kinds, has_more=has_more)
-        except Skip:
-            raise
-        except Exception:
-            series = None
-            with suppress(Exception):
-                series = dataset and dicom_header.series_of(dataset)
-            self._damaged.setdefault(series or file.parent, file)
-            raise
-        twin = self._seen.setdefault(header.instance_uid, file)
-        if twin != file and filecmp.cmp(twin, file, shallow=False):
-            raise Skip("a copy of another slice")
-        key = header.series_uid, header.kind.modality, header.kind.inverted
-        self._headers.setdefault(key, []).append(header)
-
-    def series(self) -> list[Series]:
-        whole = []
-        for (series_uid, *_), headers in self._headers.items():
-            series = Series.of(headers)
-            places = [series_uid, *{file.parent for file in series.files}]
-            if damaged := [self._damaged[place] for place in places if place in self._damaged]:
-                self._found.failed[series.files[0]] = ToolkitError(
-                    f"The series of {series.files[0]} may be incomplete without {damaged[0]}.\n"
-                    "Repair that file, or move it out of the input."
-                )
-            else:
-                whole.append(series)
-        return whole

@@ -6,8 +6,8 @@ They are meant to be harder than scans: more edges, more metal, and noise of eve
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.images.phantom import AIR_HU, FLOOR_HU, PADDING_HU
-from toolkit.spec import Shape
+from toolkit.images.phantom import AIR_HU, PADDING_HU
+from toolkit.spec import FLOOR_HU, Shape
 
 # Air, lung, fat, soft tissue, contrast agent, bone and metal.
 TISSUES_HU = np.array(

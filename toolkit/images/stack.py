@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,9 @@ PRODUCT = "denoise-toolkit"
 STAMP = PRODUCT.encode()
 """What marks a file that we denoised."""
 MAX_FRAME_VALUES, MAX_FRAMES, MAX_FILE_BYTES = 2**27, 200_000, 2**37
+MAX_HELD_BYTES = 2**32
+"""Of a file that has to be decoded in one piece."""
+SMALLEST_SIDE = 16
 PADDING = 2 * PADDING_BELOW_HU
 
 Pixels = NDArray[np.float32]
@@ -60,15 +63,6 @@ class Frame:
         if self.stored.dtype.kind == "f":
             return np.asarray(~np.isfinite(self.stored))
         return None if self.padding is None else self._is_padding(self.stored)
-
-    def model_input(self, zero: float = 0, one: float = 1) -> Pixels:
-        """Padding may have any value; a model knows it by a low one."""
-        values = self.values()
-        if (zero, one) != (0, 1):
-            values = (values - np.float32(zero)) / np.float32(one - zero)
-        if (padded := self.padded()) is not None:
-            np.copyto(values, PADDING, where=padded)
-        return values
 
     def changed(self, change: Pixels) -> NDArray[Any]:
         """The stored values plus a physical change. Nothing wraps, and padding stays padding."""
@@ -119,6 +113,8 @@ class Stack(ABC):
 
     `runs` are its frames' sizes, each with how many follow one another. `modality` is empty where
     the format has none. With `inverted`, high values are dark. `rescale` is for formats without.
+    `dyes` numbers each frame's channel, where a microscope's channels are frames of their own. With
+    `alpha`, the last channel is opacity. `may_be_labels` is false for what a scanner made.
     """
 
     files: tuple[Path, ...]
@@ -131,6 +127,9 @@ class Stack(ABC):
     compressed: bool = False
     pixel_mm: float | None = None
     rescale: tuple[float, float] = (1, 0)
+    dyes: Sequence[int] = ()
+    alpha: bool = False
+    may_be_labels: bool = True
 
     @property
     def count(self) -> int:
@@ -139,10 +138,6 @@ class Stack(ABC):
     def sources(self) -> list[Path]:
         """The file of each frame."""
         return [self.files[0]] * self.count
-
-    def is_lettered(self, index: int) -> bool:
-        """Whether the file says that text is burned into this frame."""
-        return False
 
     def spacing_mm(self) -> float | None:
         return self.pixel_mm
@@ -181,6 +176,14 @@ def check_limits(path: Path, frames: int, channels: int, size: Size, itemsize: i
         f"{path} claims {frames} frame(s) of {size[0]}x{size[1]} pixels, and the limit is {limit}."
         "\nCheck the file, or split it."
     )
+
+
+def check_held(path: Path, size_bytes: int) -> None:
+    if size_bytes > MAX_HELD_BYTES:
+        raise ToolkitError(
+            f"{path} must be decoded in one piece, for which the limit is "
+            f"{MAX_HELD_BYTES // 2**30} GiB.\nSplit it, or save it as NIfTI."
+        )
 
 
 def cause(error: BaseException) -> str:

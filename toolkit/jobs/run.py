@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolkit.errors import IncompleteError, ToolkitError, ToolkitWarning
-from toolkit.files import PathLike, refuse_inside, staged
+from toolkit.files import PathLike, mirror, refuse_inside, staged
+from toolkit.images.dicom_files import is_dicomdir
 from toolkit.images.scan import Scan, Units, check_same_format, discreet, nothing_in, scan
 from toolkit.images.stack import Skip, Stack
 from toolkit.jobs import cluster
@@ -57,7 +58,8 @@ def run(
     scheduler: str | None = None,
 ) -> tuple[Result, Stack, Callable[[Path], Path]]:
     """Also return the first stack that the output now holds, and what finds its files there."""
-    into_folder = Path(source).is_dir() or os.fspath(output).endswith(("/", os.sep))
+    many = Path(source).is_dir() or is_dicomdir(Path(source))
+    into_folder = many or os.fspath(output).endswith(("/", os.sep))
     result = Result(Path(output))
     # Workers have another working directory.
     source = Path(source).absolute() if scheduler else Path(source)
@@ -79,7 +81,7 @@ def run(
         for note in sorted(job.notes):
             warnings.warn(note, ToolkitWarning, stacklevel=3)
         job.conclude(source)
-    return result, job.present[0], lambda file: result.output / file.relative_to(root)
+    return result, job.present[0], mirror(root, result.output)
 
 
 class _Job:
@@ -173,14 +175,15 @@ class _Job:
 class _OneFile:
     """The place of a ledger for one file, which has nothing to resume."""
 
-    def __init__(self, draft: Path) -> None:
-        self.draft, self.folder = draft, draft.parent.absolute()
+    def __init__(self, source: Path, draft: Path) -> None:
+        self.source, self.draft, self.folder = source, draft, draft.parent.absolute()
 
     def has(self, stack: Stack, identity: str) -> bool:
         return False
 
     def publish(self, stack: Stack, identity: str, draft: Path) -> bool:
-        draft.rename(self.draft)
+        for file in stack.files:
+            mirror(self.source, draft)(file).rename(mirror(self.source, self.draft)(file))
         return True
 
     def discard_drafts(self) -> None:
@@ -191,4 +194,4 @@ class _OneFile:
 def _one_file(source: Path, output: Path) -> Iterator[_OneFile]:
     check_same_format(source, output)
     with staged(output) as draft:
-        yield _OneFile(draft)
+        yield _OneFile(source, draft)

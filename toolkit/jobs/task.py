@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, VerificationError
 from toolkit.files import mirror
 from toolkit.images.ahead import frames_ahead, mapped_ahead
+from toolkit.images.scaling import Scale
 from toolkit.images.scan import discreet
 from toolkit.images.stack import Derivation, Frame, Pixels, Skip, Stack, cause
 from toolkit.progress import Progress, silent
@@ -39,15 +40,11 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Step:
-    """`run` maps so many images of one size, each (channels, H, W), lazily and in order.
-
-    It sees the stack's values `zero` and `one` as 0 and 1.
-    """
+    """`run` maps so many images of one size, each (channels, H, W), lazily and in order."""
 
     derivation: Derivation
     run: Callable[[Iterable[Pixels], int, Size], Iterator[Pixels]]
-    zero: float = 0
-    one: float = 1
+    scale: Scale
 
 
 class Treatment(Protocol):
@@ -88,7 +85,8 @@ def perform(task: Task, progress: Progress, on_frame: Callable[[int], None]) -> 
                 )
             step = task.treatment.start(stack, outcome, progress)
             # A worker that was given up for dead may still be writing its own.
-            draft = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=task.folder), "output")
+            scratch = tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=task.folder)
+            draft = Path(scratch, "draft" + "".join(task.root.suffixes[-2:]))
             with ThreadPoolExecutor(1) as reader:
                 results = _results(stack, step, reader, on_frame)
                 stack.write(results, mirror(task.root, draft), step.derivation)
@@ -127,24 +125,21 @@ def _results(
     frames, done = stack.frames(), 0
     waiting: deque[tuple[Frame, Pixels]] = deque()
 
-    def read(_: int) -> tuple[Frame, Pixels]:
+    def read(index: int) -> tuple[Frame, Pixels]:
         frame = next(frames)
-        return frame, frame.model_input(step.zero, step.one)
+        return frame, step.scale.model_input(frame, index)
 
-    def inputs(count: int, size: Size) -> Iterator[Pixels]:
-        ahead = mapped_ahead(reader, read, range(count), frames_ahead(size))
+    def inputs(indices: range, size: Size) -> Iterator[Pixels]:
+        ahead = mapped_ahead(reader, read, indices, frames_ahead(size))
         # Where there is nothing to decode, handing frames over costs more than it hides.
-        for each in ahead if stack.compressed else map(read, range(count)):
+        for each in ahead if stack.compressed else map(read, indices):
             waiting.append(each)
             yield each[1]
 
     for size, count in stack.runs:
-        for after in step.run(inputs(count, size), count, size):
+        for after in step.run(inputs(range(done, done + count), size), count, size):
             frame, before = waiting.popleft()
-            change = after - before
-            if step.one - step.zero != 1:
-                change *= np.float32(step.one - step.zero)
-            yield frame, frame.changed(change)
+            yield frame, frame.changed(step.scale.physical(after - before, done))
             on_frame(done := done + 1)
     # A format may find its damage only after the last frame.
     next(frames, None)

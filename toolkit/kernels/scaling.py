@@ -15,7 +15,8 @@ def prepare(image: Tensor, contract: Contract) -> Launch:
     """Scale a float32 (N, C, H, W) image, fill its padding, and mirror it to the network's size."""
     n, c, h, w = image.shape
     padded = image.new_empty((n, c, contract.padded(h), contract.padded(w)))
-    return _launch(_prepare, (image,), padded, padded, _constants(contract))
+    constants = _constants(contract) | {"BLACK": float(contract.black)}
+    return _launch(_prepare, (image,), padded, padded, constants)
 
 
 def finish(image: Tensor, output: Tensor, contract: Contract) -> Launch:
@@ -58,6 +59,7 @@ def _prepare(
     OFFSET: tl.constexpr,
     SCALE: tl.constexpr,
     PADDING: tl.constexpr,
+    BLACK: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
     place = tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)
@@ -65,7 +67,8 @@ def _prepare(
     y, x = tl.minimum(y, 2 * height - 2 - y), tl.minimum(x, 2 * width - 2 - x)
     centre = image + ((plane * height + y) * width + x)
     value = tl.load(centre, place < count, 0.0)
-    padding, scaled = value < PADDING, _scaled(value, LOW, HIGH, OFFSET, SCALE)
+    padding = value < PADDING
+    scaled = _scaled(tl.where(padding, BLACK, value), LOW, HIGH, OFFSET, SCALE)
     if tl.max(padding.to(tl.int32)) > 0:
         total, found = tl.zeros((PIXELS,), tl.float32), tl.zeros((PIXELS,), tl.float32)
         for dy in range(-4, 5):

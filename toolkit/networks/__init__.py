@@ -56,9 +56,13 @@ def constructor(name: str, table: dict[str, Entry] = NETWORKS) -> Any:
 
 def build(name: str, arguments: dict[str, Any], table: dict[str, Entry] = NETWORKS) -> "nn.Module":
     """Construct the network `name` with random weights."""
+    from toolkit.networks.limits import check_size
+
     make = constructor(name, table)
+    arguments_used = table[name].defaults | arguments
     try:
-        network: nn.Module = make(**table[name].defaults | arguments)
+        check_size(make, arguments_used)
+        network: nn.Module = make(**arguments_used)
     except (TypeError, ValueError) as error:
         raise ToolkitError(
             f"Cannot build {name} with {arguments}: {error}.\nSee docs/networks.md for its options."

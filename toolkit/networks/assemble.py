@@ -13,9 +13,13 @@ from toolkit.networks.classical import Classical
 from toolkit.networks.contract import Contract, describe
 from toolkit.networks.layouts import NOISY_RANGE, TWELVE_BITS, UNIT_RANGE, Layout
 from toolkit.networks.options import Options, Range, flags, given
-from toolkit.spec import MAX_SIDE, Spec, is_range
+from toolkit.spec import MAX_SIDE, PADDING_BELOW_HU, Spec, is_range
 
 MAX_CHANNELS = 64
+# A range that holds these HU is a window on the body. Another may be a mean and a deviation.
+SOFT_TISSUE_HU = (-100, 100)
+# A range that starts between these HU is meant to hold air, and so all the noise in it.
+AIR_HU = (-1100, -1000)
 # Keeps a class that is called `dncnn` apart from our network of that name.
 IN_MEMORY = "module:"
 # The thresholds of BM3D and K-SVD are made for a picture, which in CT is a soft-tissue window.
@@ -34,10 +38,10 @@ def from_checkpoint(path: Path, spec: Spec) -> Contract:
 
 def from_parts(name: str, options: Options, *, allow_untrained: bool) -> Contract:
     """`name` is a network, a baseline or `file.py:Class`."""
-    arguments, layout = options.get("arguments") or {}, None
+    arguments, layout, key = options.get("arguments") or {}, None, options.get("weights_key")
     with torch.random.fork_rng(devices=[]):
         if (weights := options.get("weights")) is not None:
-            stored = _read(name, Path(weights))
+            stored = _read(name, Path(weights), key)
             tensors = stored.tensors
             if layout := layouts.recognise(Path(name).name, stored, options.get("layout")):
                 implied, tensors = layout.convert(tensors)
@@ -45,7 +49,7 @@ def from_parts(name: str, options: Options, *, allow_untrained: bool) -> Contrac
         torch.manual_seed(0)
         network = _build(name, arguments)
     if weights is not None:
-        checkpoint.load_into(network, tensors, Path(weights))
+        checkpoint.load_into(network, tensors, Path(weights), key=key)
     elif name in BASELINES:
         layout = UNITLESS_BASELINE if _pair(options.get("range")) == UNIT_RANGE else BASELINE
     elif allow_untrained:
@@ -61,14 +65,15 @@ def from_module(module: object, options: Options) -> Contract:
     if extra := [option for option in given(options) if option in ("arguments", "layout")]:
         raise ToolkitError(f"This {name} is already built.\nDrop {flags(extra)}.")
     if (weights := options.get("weights")) is not None:
-        checkpoint.load_into(network, checkpoint.read(Path(weights)).tensors, Path(weights))
+        path, key = Path(weights), options.get("weights_key")
+        checkpoint.load_into(network, checkpoint.read(path, key).tensors, path, key=key)
     return _wrapped(network, IN_MEMORY + name, {}, None, options)
 
 
-def _read(name: str, path: Path) -> checkpoint.Stored:
+def _read(name: str, path: Path, key: str | None) -> checkpoint.Stored:
     if name == "mapnn" and path.name.endswith(checkpoint.TENSORFLOW_SUFFIX):
         return checkpoint.read_tensorflow(path, build(name, {}))
-    return checkpoint.read(path)
+    return checkpoint.read(path, key)
 
 
 def _build(name: str, arguments: dict[str, Any]) -> nn.Module:
@@ -124,7 +129,16 @@ def _scaling(name: str, layout: Layout, options: Options) -> tuple[Range, Range]
             raise ToolkitError(
                 f"The range {low:g} {high:g} is empty.\nGive --{option} LO HI with LO < HI."
             )
-    return normalize, clamp
+    if options.get("clamp") is not None or normalize == UNIT_RANGE:
+        return normalize, clamp
+    low, high = clamp
+    if low > SOFT_TISSUE_HU[0] or high < SOFT_TISSUE_HU[1]:
+        raise ToolkitError(
+            f"--range {low:g} {high:g} leaves out most of a scan, and can mean two things.\n"
+            "If the network saw all values, scaled by that range, add --clamp -1400 3071. If they "
+            f"were clipped to it, add --clamp {low:g} {high:g}: the rest then stays noisy."
+        )
+    return normalize, (float(PADDING_BELOW_HU) if AIR_HU[0] <= low <= AIR_HU[1] else low, high)
 
 
 def _pair(values: Range | None) -> Range | None:

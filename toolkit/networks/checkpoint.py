@@ -1,6 +1,5 @@
 """Saving and strictly loading weights. Loading never runs pickled code."""
 
-import argparse
 import hashlib
 import math
 from collections.abc import Mapping
@@ -15,24 +14,11 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError, first_line
-from toolkit.networks import old_checkpoint
+from toolkit.networks import unpickling, weight_sets
+from toolkit.networks.weight_sets import Tensors
 from toolkit.spec import METADATA_KEY, Spec
 
-Tensors = dict[str, Tensor]
-
-# BasicSR saves both `params_ema` and `params`, and tests with the first.
-WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "stateDictEG", "params_ema", "params")
-WRAPPER_MODULES = ("module.", "_orig_mod.")
 TENSORFLOW_SUFFIX = ".data-00000-of-00001"
-# Training scripts save such metrics as the best PSNR beside the weights. NumPy 1 named them apart.
-_SCALAR = np.float64().__reduce__()[0]
-HARMLESS: list[Any] = [
-    argparse.Namespace,
-    _SCALAR,
-    (_SCALAR, "numpy.core.multiarray.scalar"),
-    np.dtype,
-    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8")),
-]
 
 
 @dataclass(frozen=True)
@@ -58,38 +44,26 @@ def save(network: nn.Module, spec: Spec, path: Path) -> None:
     path.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: spec.to_json()}))
 
 
-def _named(harmless: Any) -> tuple[str, Any]:
-    if isinstance(harmless, tuple):
-        return harmless[1], harmless[0]
-    return f"{harmless.__module__}.{harmless.__name__}", harmless
-
-
-def read(path: Path) -> Stored:
+def read(path: Path, key: str | None = None) -> Stored:
+    """`key` chooses among several sets of weights."""
     try:
         if path.suffix.lower() == ".safetensors":
-            return Stored(_unwrapped(safetensors.torch.load_file(path)))
-        if old_checkpoint.is_old(path):
-            content = old_checkpoint.load(path, dict(map(_named, HARMLESS)))
+            content = safetensors.torch.load_file(path)
         else:
-            with torch.serialization.safe_globals(HARMLESS):
-                content = torch.load(path, map_location="cpu", weights_only=True)
+            content = unpickling.load(path)
     except Exception as error:  # A damaged pickle can raise nearly anything.
         # torch's own text advises weights_only=False, which we do not offer.
         cause = "" if "weights_only" in str(error) else f" ({first_line(error)})"
         raise ToolkitError(
-            f"{path} is corrupt, or holds more than tensors{cause}.\n"
+            f"{path} is corrupt, or holds more than tensors and plain data{cause}.\n"
             "Copy it again, or save it with torch.save(model.state_dict(), path)."
         ) from error
-    beside = content if isinstance(content, dict) else {}
-    content = next((beside[k] for k in WRAPPER_KEYS if isinstance(beside.get(k), dict)), content)
-    if not isinstance(content, dict) or not all(
-        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in content.items()
-    ):
+    tensors = weight_sets.unwrapped(weight_sets.pick(content, path, key))
+    if key is not None and key not in content and not any(n.startswith(key) for n in tensors):
         raise ToolkitError(
-            f"{path} holds no state dict, at its top or under {', '.join(WRAPPER_KEYS)}.\n"
-            "Save it with torch.save(model.state_dict(), path)."
+            f"{path} has no weights under {key!r}.\nCheck --weights-key, or drop it."
         )
-    return Stored(_unwrapped(content), beside)
+    return Stored(tensors, content)
 
 
 def read_tensorflow(path: Path, network: nn.Module) -> Stored:
@@ -108,18 +82,14 @@ def read_tensorflow(path: Path, network: nn.Module) -> Stored:
     return Stored({name: values.reshape(shapes[name]) for name, values in parts})
 
 
-def load_into(network: nn.Module, tensors: Tensors, path: Path, sha256: str = "") -> None:
-    """Give `network` every one of `tensors`; `sha256`, if known, is what they must hash to."""
+def load_into(
+    network: nn.Module, tensors: Tensors, path: Path, sha256: str = "", key: str | None = None
+) -> None:
+    """Give `network` all its tensors; `sha256`, if known, is what they must hash to."""
     wanted = network.state_dict()
-    # The network may have a part called `module`, or have been one part of a Lightning module.
-    for prefix in WRAPPER_MODULES:
-        if wanted.keys() == {prefix + name for name in tensors}:
-            tensors = {prefix + name: tensor for name, tensor in tensors.items()}
-    if len(heads := {name.partition(".")[0] for name in tensors}) == 1:
-        inner = {name.removeprefix(f"{min(heads)}."): tensor for name, tensor in tensors.items()}
-        tensors = inner if inner.keys() == wanted.keys() else tensors
-    # BatchNorm's counter is missing from old files, and has no effect on the output.
-    tensors = {n: t for n, t in wanted.items() if n.endswith(".num_batches_tracked")} | tensors
+    tensors = weight_sets.fitted(tensors, wanted, path, key)
+    # BatchNorm's counter is missing from old files.
+    tensors = {n: t for n, t in wanted.items() if n.endswith(weight_sets.BATCHES)} | tensors
     faults = {
         "missing": [name for name in wanted if name not in tensors],
         "unexpected": [name for name in tensors if name not in wanted],
@@ -141,14 +111,6 @@ def load_into(network: nn.Module, tensors: Tensors, path: Path, sha256: str = ""
             "Copy the checkpoint again."
         )
     network.load_state_dict(tensors)
-
-
-def _unwrapped(tensors: Tensors) -> Tensors:
-    for prefix in WRAPPER_MODULES * 2:
-        if all(name.startswith(prefix) for name in tensors):
-            tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-    # A part can be compiled by itself.
-    return {name.replace("._orig_mod.", "."): tensor for name, tensor in tensors.items()}
 
 
 def _some(names: list[str], limit: int = 6) -> str:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.spec import MAX_SIDE, PADDING_BELOW_HU, Spec, as_size
+from toolkit.spec import FLOOR_HU, MAX_SIDE, PADDING_BELOW_HU, Spec, as_size
 
 
 def describe(
@@ -49,6 +49,8 @@ class Contract(nn.Module):
         self.offset = spec.normalize[0]
         self.scale = spec.normalize[1] - spec.normalize[0]
         self.multiple = spec.multiple
+        # What the network sees in padding that has no real pixel near it.
+        self.black = FLOOR_HU if spec.unit else 0
 
     def normalize(self, image: Tensor) -> Tensor:
         return (image.clamp(self.low, self.high) - self.offset) / self.scale
@@ -59,7 +61,7 @@ class Contract(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         h, w = image.shape[-2:]
         padding = image < PADDING_BELOW_HU
-        x = _fill(self.normalize(image), padding)
+        x = _fill(self.normalize(torch.where(padding, self.black, image)), padding)
         padded = F.pad(x, [0, self.padded(w) - w, 0, self.padded(h) - h], mode="reflect")
         y = self.network(padded)
         if not isinstance(y, Tensor):

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from toolkit.errors import ToolkitError
-from toolkit.networks.checkpoint import Stored, Tensors
+from toolkit.networks.checkpoint import Stored
 from toolkit.networks.options import Range
+from toolkit.networks.weight_sets import Tensors
 
 Arguments = dict[str, Any]
 

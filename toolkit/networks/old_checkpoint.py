@@ -6,7 +6,7 @@ storage's length and bytes. Many published checkpoints have it.
 
 import pickle
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,10 @@ def is_old(path: Path) -> bool:
         return file.read(len(MARK)) == MARK
 
 
-def load(path: Path, harmless: Mapping[str, Any]) -> Any:
-    """Builds tensors and what `harmless` names, and refuses all else."""
+def load(path: Path, stand_in: Callable[[str], type | None]) -> Any:
+    """Builds tensors and what has a `stand_in`, and refuses all else."""
     storages: dict[str, Tensor] = {}
     known = {
-        **harmless,
         **{f"torch.{name}Storage": dtype for name, dtype in STORED.items()},
         "collections.OrderedDict": OrderedDict,
         "_codecs.encode": lambda text, _: text.encode("latin1"),
@@ -49,11 +48,14 @@ def load(path: Path, harmless: Mapping[str, Any]) -> Any:
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if f"{module}.{name}" not in known:
-                raise pickle.UnpicklingError(f"it needs {module}.{name}")
-            return known[f"{module}.{name}"]
+            whole = f"{module}.{name}"
+            if (found := known.get(whole) or stand_in(whole)) is None:
+                raise pickle.UnpicklingError(f"it needs {whole}")
+            return found
 
-        def persistent_load(self, pid: Any) -> Tensor:
+        def persistent_load(self, pid: Any) -> Any:
+            if pid[0] == "module":  # A module's class comes with its source.
+                return pid[1]
             _, dtype, key, _, count, view = pid
             if view is not None or count * dtype.itemsize > path.stat().st_size:
                 raise ValueError("a storage is a view, or larger than the file")

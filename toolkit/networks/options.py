@@ -11,6 +11,7 @@ class Options(TypedDict, total=False):
     """The keyword arguments that go with MODEL. docs/networks.md explains them."""
 
     weights: PathLike | None
+    weights_key: str | None
     layout: str | None
     range: Range | None
     clamp: Range | None

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from toolkit.gpu.pipeline import Pipeline
 from toolkit.runtimes import Batch, Runtime
-from toolkit.runtimes.schedule import thread_count
+from toolkit.runtimes.threads import thread_count
 
 # With fewer, loading the lane and idling at the end of the series cost more than it gains.
 FEWEST_BATCHES = 24

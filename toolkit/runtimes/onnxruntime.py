@@ -18,7 +18,8 @@ from toolkit.gpu.driver import Cuda, gpu
 from toolkit.gpu.pipeline import Bound, Pipeline
 from toolkit.runtimes import Batch, Runtime, out_of_memory
 from toolkit.runtimes.plan import Piece
-from toolkit.runtimes.schedule import Schedule, Step, thread_count
+from toolkit.runtimes.schedule import Schedule, Step
+from toolkit.runtimes.threads import thread_count, thread_limit
 from toolkit.spec import AXES, GROUPS, INPUT, OUTPUT, Precision, Shape, Spec
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -50,7 +51,7 @@ def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1)
     if GROUPS in spec.rewrites:
         pool = ThreadPoolExecutor(thread_count())
         return Schedule(program, functools.partial(_compile_piece, pool), lanes)
-    return WholeGraph(program, 0 if lanes == 1 else thread_count() // lanes)
+    return WholeGraph(program, (thread_limit() or 0) if lanes == 1 else thread_count() // lanes)
 
 
 class WholeGraph:

@@ -1,39 +1,85 @@
 """OpenVINO on the CPU."""
 
+import ctypes
 import hashlib
 import io
+import os
+import threading
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
 from toolkit import cache
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, UnavailableError
 from toolkit.runtimes import Batch, Runtime
 from toolkit.runtimes.plan import Piece
-from toolkit.runtimes.schedule import Schedule, Step, thread_count
+from toolkit.runtimes.schedule import Schedule, Step
+from toolkit.runtimes.threads import thread_count, thread_limit
 from toolkit.spec import GROUPS, HALVES, INPUT, Precision, Shape, Spec
 
-_core = ov.Core()
 # Its bindings set NumPy up on first use, and deadlock if two threads do that at once.
 _ = ov.Tensor(np.zeros(1, np.float32)).data
 
 
+class _Process:
+    """OpenVINO's threads do not survive a fork, and a child would wait for them for ever."""
+
+    def __init__(self) -> None:
+        self.runtimes: WeakSet[Runtime] = WeakSet()
+        self._lock, self._spoilt = threading.Lock(), False
+        self._core: Any = None
+
+    def core(self) -> Any:
+        self.check()
+        with self._lock:
+            self._core = self._core or ov.Core()
+            return self._core
+
+    def check(self) -> None:
+        if self._spoilt:
+            raise UnavailableError(
+                "This process was forked while a denoiser was open, and OpenVINO cannot run in it."
+                '\nClose the denoiser before the fork, or start processes with "spawn".'
+            )
+
+    def before_fork(self) -> None:
+        """The threads end with the last user of the core."""
+        if not self.runtimes:
+            self._core = None
+
+    def in_child(self) -> None:
+        self._lock, self._spoilt = threading.Lock(), self._spoilt or bool(self.runtimes)
+        # To free them, it would wait for the threads too.
+        for kept in (self._core, *self.runtimes) if self._spoilt else ():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+
+
+_process = _Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_process.before_fork, after_in_child=_process.in_child)
+
+
 def check(device: str) -> str:
-    processor = _core.get_property("CPU", "FULL_DEVICE_NAME").strip()
+    processor = _process.core().get_property("CPU", "FULL_DEVICE_NAME").strip()
     return f"{ov.__version__.split('-')[0]} on {processor}"
 
 
 def precisions(device: str) -> set[Precision]:
-    capabilities = _core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    capabilities = _process.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     return {p for p in (*HALVES, "int8") if p.upper() in capabilities}
 
 
 def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
-    if GROUPS in spec.rewrites:
-        return Schedule(program, _compile_piece, lanes)
-    return WholeGraph(program, shape, lanes=lanes)
+    runtime: Runtime = (
+        Schedule(program, _compile_piece, lanes)
+        if GROUPS in spec.rewrites
+        else WholeGraph(program, shape, lanes=lanes)
+    )
+    _process.runtimes.add(runtime)
+    return runtime
 
 
 class WholeGraph:
@@ -43,12 +89,13 @@ class WholeGraph:
         self, graph: bytes, shape: Shape, precision: str = "dynamic", lanes: int = 1
     ) -> None:
         config: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
-        if lanes > 1:
+        if lanes > 1 or thread_limit():
             config |= _unpinned(thread_count() // lanes)
         compiled = _compile(graph, {INPUT: shape}, config, precision)
         self._request = compiled.create_infer_request()
 
     def run(self, batch: Batch) -> Batch:
+        _process.check()
         return np.asarray(self._request.infer(batch)[0])
 
 
@@ -65,6 +112,7 @@ def _compile_piece(piece: Piece, threads: int) -> Step:
             request.set_tensor(name, _shared(array))
 
     def run() -> None:
+        _process.check()
         try:
             for request in requests:
                 request.start_async()
@@ -105,16 +153,17 @@ def _compile(
     # "dynamic" keeps the graph's types. Unless told, OpenVINO chooses bf16 on a CPU that has it.
     config = config | {"INFERENCE_PRECISION_HINT": precision}
     processor = [
-        _core.get_property("CPU", p) for p in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")
+        _process.core().get_property("CPU", p)
+        for p in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")
     ]
     name = cache.key(hashlib.sha256(graph).digest(), shapes, config, ov.__version__, processor)
     if (blob := cache.get(name)) is not None:
-        return _core.import_model(io.BytesIO(blob), "CPU", config)
+        return _process.core().import_model(io.BytesIO(blob), "CPU", config)
     try:
-        model = _core.read_model(graph)
+        model = _process.core().read_model(graph)
         if shapes:
             model.reshape({name: ov.PartialShape(list(shape)) for name, shape in shapes.items()})
-        compiled = _core.compile_model(model, "CPU", config)
+        compiled = _process.core().compile_model(model, "CPU", config)
     except RuntimeError as error:
         # The cause comes last, after the places in OpenVINO that passed it on.
         cause = str(error).strip().splitlines()[-1].rstrip(".:")

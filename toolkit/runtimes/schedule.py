@@ -5,27 +5,18 @@ have just written, which is slow where they share no cache. Here one core takes 
 through a whole layer, and the cores meet once per layer.
 """
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import onnx
-import psutil
 
 from toolkit.runtimes import Batch
 from toolkit.runtimes.plan import Copy, Piece, Plan
+from toolkit.runtimes.threads import thread_count
 
 Step = Callable[[], None]
-
-# Each thread holds scratch memory for every layer.
-MAX_THREADS = 16
-
-
-def thread_count() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
-    return min(allowed, psutil.cpu_count(logical=False) or allowed, MAX_THREADS)
 
 
 class Schedule:

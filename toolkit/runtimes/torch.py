@@ -15,6 +15,7 @@ from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, first
 from toolkit.gpu.driver import Cuda, collector_paused, gpu
 from toolkit.gpu.pipeline import Bound, Pipeline
 from toolkit.runtimes import Batch, Runtime, out_of_memory
+from toolkit.runtimes.threads import thread_limit
 from toolkit.spec import Precision, Shape, Spec
 
 
@@ -41,11 +42,18 @@ class Eager:
     """A module on the CPU."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        self._module, self._threads = module, thread_limit()
 
     def run(self, batch: Batch) -> Batch:
-        with _running("cpu", batch.shape):
-            result: Batch = self._module(torch.tensor(batch)).numpy()
+        before = torch.get_num_threads()
+        try:
+            if self._threads:
+                torch.set_num_threads(self._threads)
+            with _running("cpu", batch.shape):
+                result: Batch = self._module(torch.tensor(batch)).numpy()
+        finally:
+            if self._threads:
+                torch.set_num_threads(before)
         return result
 
 

@@ -11,9 +11,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 from scipy.ndimage import gaussian_filter1d
 
-from toolkit.images.phantom import AIR_HU, FLOOR_HU
+from toolkit.images.phantom import AIR_HU
 from toolkit.simulation.projector import Array, Projector, Response
-from toolkit.spec import PADDING_BELOW_HU
+from toolkit.spec import FLOOR_HU, PADDING_BELOW_HU
 
 WATER_PER_MM = 0.0192
 VIEWS, BIN_MM, MOST_BINS = 576, 0.55, 4096
@@ -67,12 +67,19 @@ class Scanner:
         bowtie = 1 / (1 + (projector.offsets_mm / BOWTIE_MM) ** 2) ** 2
         self._photons = np.float32(PHOTONS * bin_mm / BIN_MM * current * bowtie * np.exp(-paths))
 
-    def at_dose(self, dose: float, kernel: Response, rng: np.random.Generator) -> Array:
-        """The slice at `dose` times its own. Padding stays as it is."""
+    def at_dose(
+        self, dose: float, kernel: Response, rng: np.random.Generator, *, clip: bool = True
+    ) -> Array:
+        """The slice at `dose` times its own. Padding stays as it is.
+
+        With `clip`, the noise stops at -1024 HU if the slice's own does.
+        """
         # The slice already holds the full dose's noise.
         noise = self._noise(self._variance(dose) - self._variance(1), kernel, rng)
-        low = np.maximum(self.hu + noise, np.minimum(self.hu, FLOOR_HU))
-        return np.where(self.hu < PADDING_BELOW_HU, self.hu, low)
+        padding = self.hu < PADDING_BELOW_HU
+        clipped = clip and not (self.hu[~padding] < FLOOR_HU).any()
+        low = np.maximum(self.hu + noise, FLOOR_HU if clipped else PADDING_BELOW_HU)
+        return np.where(padding, self.hu, low)
 
     def whole_noise(self, dose: float, kernel: Response, rng: np.random.Generator) -> Array:
         """What a scan at `dose` adds to a slice that was drawn, and so has no noise."""

@@ -10,9 +10,10 @@ from scipy import ndimage
 from toolkit.errors import ToolkitError
 from toolkit.images import scenes
 from toolkit.images.cases import Case, Sample, centre
-from toolkit.images.phantom import FLOOR_HU
+from toolkit.images.phantom import AIR_HU
 from toolkit.simulation import ct
 from toolkit.simulation.noises import add_noise
+from toolkit.spec import FLOOR_HU, PADDING_BELOW_HU
 from toolkit.train.recipe import Recipe
 
 Array = NDArray[np.float32]
@@ -23,7 +24,13 @@ SMOOTHING_PIXELS = (0.4, 0.9)
 DRAWN_SIDE = 256
 # Sparse like a phantom, and now and then as busy as a body.
 DRAWN_PIXELS_EACH = (600, 8000)
-DRAWN_NOISE_HU = (3, 80)
+DRAWN_NOISE_HU = (5, 120)
+# Soft tissue, lung, air and bone.
+DRAWN_BACKGROUNDS_HU = ((-120, 100), (-950, -500), (AIR_HU - 20, AIR_HU + 20), (-500, 2000))
+# Of simulated and drawn slices, so many have their noise clipped at -1024 HU.
+CLIPPED_SHARE = 0.5
+# Clipping moves the mean of what is darker than this. It is measured over so many pixels.
+DARK_HU, MEAN_PIXELS = -700, 8
 
 
 class Examples:
@@ -55,17 +62,19 @@ class Examples:
             places = parts[rng.choice(len(parts), p=shares / shares.sum())]
         sample: Sample = self._read(*places[rng.integers(len(places))])
         images = np.stack([sample.full] if simulated else [sample.low, sample.full])
+        padding = images[-1] < PADDING_BELOW_HU
+        images[:, padding] = FLOOR_HU
         if rng.random() < recipe.smoothed_share:
-            images = ndimage.gaussian_filter(
-                images.clip(FLOOR_HU), rng.uniform(*SMOOTHING_PIXELS), axes=(1, 2)
-            )
+            images = ndimage.gaussian_filter(images, rng.uniform(*SMOOTHING_PIXELS), axes=(1, 2))
         if simulated:
             images = self.degrade(images[0], sample.pixel_mm, rng)
+        if images.shape[1:] == padding.shape:
+            images[:, padding] = FLOOR_HU
         if recipe.crop is not None:
             images = centre(images, recipe.crop)
         if self.teacher is not None:
             images[1] += recipe.teacher_share * (self.teacher(images[0]) - images[1])
-        return images
+        return _keeping_means(images) if recipe.unit == "HU" else images
 
     def degrade(self, clean: Array, pixel_mm: float, rng: np.random.Generator) -> Array:
         recipe = self.recipe
@@ -76,19 +85,40 @@ class Examples:
             return np.stack([add_noise(clean, kind, rng.uniform(*recipe.sigma), rng), clean])
         scanner = ct.Scanner(clean, pixel_mm)
         kernel = scanner.own_kernel() or ct.KERNELS["smooth"]
-        return np.stack([scanner.at_dose(_log_uniform(recipe.dose, rng), kernel, rng), clean])
+        dose, clip = _log_uniform(recipe.dose, rng), rng.random() < CLIPPED_SHARE
+        return np.stack([scanner.at_dose(dose, kernel, rng, clip=clip), clean])
 
     def _drawn(self, rng: np.random.Generator) -> Array:
-        """They teach that hard edges and flat areas are not noise. Half have none at all."""
+        """They teach that hard edges and flat areas are not noise. Some have none at all."""
         side = max(DRAWN_SIDE, self.recipe.patch)
         kind = scenes.BODY[0], int(_log_uniform(DRAWN_PIXELS_EACH, rng)), side // 2
-        clean = scenes.draw(side, side, rng.uniform(-120, 100), kind, rng)
+        background = DRAWN_BACKGROUNDS_HU[rng.integers(len(DRAWN_BACKGROUNDS_HU))]
+        clean = scenes.draw(side, side, rng.uniform(*background), kind, rng)
         if rng.random() < 0.4:
             clean = scenes.blurred(clean, rng.uniform(0.2, 0.8))
-        noise = scenes.grain(side, side, rng) * _log_uniform(DRAWN_NOISE_HU, rng) * rng.integers(2)
+        noise = (
+            scenes.grain(side, side, rng) if rng.random() < 0.7 else rng.normal(size=clean.shape)
+        )
+        noise *= _log_uniform(DRAWN_NOISE_HU, rng) * (rng.random() < 0.75)
         # A full dose holds this share of a low dose's noise.
         kept = _log_uniform(self.recipe.dose, rng)
-        return np.array([clean + noise, clean + kept * noise], np.float32).clip(FLOOR_HU)
+        floor = FLOOR_HU if rng.random() < CLIPPED_SHARE else PADDING_BELOW_HU
+        pair = np.array([clean + noise, clean + kept * noise], np.float32)
+        return _keeping_means(pair.clip(floor))
+
+
+def _keeping_means(pair: Array) -> Array:
+    """Give the target the noisy slice's local mean in lung and air.
+
+    Clipping brightens the noisier of the two more. A network that learnt to undo that would darken
+    the scans that are not clipped.
+    """
+    dark = ndimage.uniform_filter(pair.mean(0), 3) < DARK_HU
+    gap, share = ndimage.gaussian_filter(
+        np.array([dark * (pair[0] - pair[1]), dark], np.float32), MEAN_PIXELS, axes=(1, 2)
+    )
+    pair[1, dark] += gap[dark] / share[dark]
+    return pair
 
 
 def _log_uniform(ends: tuple[float, float], rng: np.random.Generator) -> float:

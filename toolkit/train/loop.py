@@ -103,7 +103,8 @@ class _Trainer:
     def train(self, folder: Path, progress: Progress) -> None:
         recipe, team, model, record = self.recipe, self.team, self.model, self.record
         network = team.wrap(model.network)
-        criterion = Loss(recipe.loss, recipe.ssim_weight, recipe.ssim_on).to(team.device)
+        criterion = Loss(recipe.loss, recipe.ssim_weight, recipe.ssim_on, recipe.mean_weight)
+        criterion.to(team.device)
         started = time.perf_counter() - record.seconds
         for step in range(record.step, recipe.steps):
             # For dropout.

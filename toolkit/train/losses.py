@@ -8,16 +8,23 @@ from toolkit.quality.metrics import SSIM_WINDOW, ssim_map
 
 
 class Loss(nn.Module):
-    """L1 or MSE, plus `ssim_weight` times (1 - SSIM) on the image or on its Haar LL band."""
+    """L1 or MSE, plus `ssim_weight` times (1 - SSIM) on the image or on its Haar LL band.
 
-    def __init__(self, pixels: str, ssim_weight: float, ssim_on: str) -> None:
+    `mean_weight` adds the error of each patch's mean, which L1 alone would move to the median.
+    """
+
+    def __init__(
+        self, pixels: str, ssim_weight: float, ssim_on: str, mean_weight: float = 0
+    ) -> None:
         super().__init__()
         self.distance = F.l1_loss if pixels == "l1" else F.mse_loss
-        self.ssim_weight = ssim_weight
+        self.ssim_weight, self.mean_weight = ssim_weight, mean_weight
         self.dwt = DWT() if ssim_on == "wavelet" else None
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         loss = self.distance(output, target)
+        if self.mean_weight:
+            loss = loss + self.mean_weight * (output - target).mean((2, 3)).abs().mean()
         if not self.ssim_weight:
             return loss
         a, b = (image.flatten(0, 1)[:, None] for image in (output, target))

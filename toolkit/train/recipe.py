@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike
 from toolkit.simulation.noises import Noise
-from toolkit.spec import is_range
+from toolkit.spec import PADDING_BELOW_HU, is_range
 
 Count = Annotated[int, Meta(gt=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -20,8 +20,9 @@ Dose = Annotated[float, Meta(ge=0.01, le=1)]
 Sigma = Annotated[float, Meta(ge=0, le=255)]
 
 FOLDER = Path(__file__).with_name("recipes")
-HU_RANGE, HU_NORMALIZE = (-1024, 3071), (0, 400)
+HU_RANGE, HU_NORMALIZE = (PADDING_BELOW_HU, 3071), (0, 400)
 UNITLESS_RANGE = (-2, 3)
+MOST_BATCH_PIXELS = 2**26
 
 
 class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -63,6 +64,7 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     loss: Literal["l1", "mse"] = "l1"
     ssim_weight: Annotated[float, Meta(ge=0)] = 0.05
     ssim_on: Literal["wavelet", "image"] = "wavelet"
+    mean_weight: Annotated[float, Meta(ge=0)] = 0.0
     optimizer: Literal["adam", "muon"] = "adam"
     learning_rate: Annotated[float, Meta(gt=0)] = 1e-3
     betas: tuple[Decay, Decay] = (0.9, 0.99)
@@ -75,7 +77,7 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     average: Decay = 0.0
     autocast: Literal["bf16", "none"] = "none"
     check_every: Count = 500
-    seed: Annotated[int, Meta(ge=0)] = 0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
 
     def __post_init__(self) -> None:
         for key in ("range", "normalize"):
@@ -85,6 +87,10 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             low, high = getattr(self, key)
             if not is_range(low, high + 1) or low > high:
                 raise ValueError(f"`{key}` needs finite [LO, HI] with LO not above HI")
+        if self.batch * self.patch**2 > MOST_BATCH_PIXELS:
+            raise ValueError(
+                f"`batch` patches of `patch` a side exceed {MOST_BATCH_PIXELS:,} pixels"
+            )
         ct_only = self.drawn_share or self.smoothed_share or self.shift_share
         if self.unit == "none" and ct_only:
             raise ValueError("`drawn_share`, `smoothed_share` and `shift_share` are for CT")

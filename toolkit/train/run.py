@@ -6,16 +6,19 @@ from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from toolkit.errors import ToolkitError, first_line
 from toolkit.networks import checkpoint
 from toolkit.networks.contract import Contract
-from toolkit.train.recipe import Recipe
+from toolkit.train.recipe import HU_RANGE, Recipe
 
 CHECKPOINT, RECORD, STATE, CURVES = "model.safetensors", "run.json", "state.pt", "tensorboard"
 SCRATCH = (CURVES, RECORD, f".{STATE}", f".{CHECKPOINT}")
 """What a run may have written before there is anything to resume."""
 VERSION = 1
+# Runs that were stopped when this was the default go on with today's.
+EARLIER_HU_RANGE = (-1024, 3071)
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -45,6 +48,8 @@ def load_state(folder: Path, fresh: Record) -> tuple[Record, dict[str, Any]] | N
             f"{folder / STATE} is damaged: {first_line(error)}.\nTrain into a new folder."
         ) from error
     now = msgspec.json.decode(msgspec.json.encode(fresh), type=Record).recipe
+    if (record.recipe.range, now.range) == (EARLIER_HU_RANGE, HU_RANGE):
+        record.recipe = replace(record.recipe, range=HU_RANGE)
     keys = Recipe.__struct_fields__
     other = [f"`{key}`" for key in keys if getattr(record.recipe, key) != getattr(now, key)]
     other += ["data"] if record.data_sha256 != fresh.data_sha256 else []

@@ -59,7 +59,7 @@ def report(
 
     An exported file is compared with `against`, or with the shipped model that has its weights.
     Each phantom is scanned `repeats` times at `dose`. `data` adds three of the user's slices, which
-    are pictured only if they are CT without declared lettering, or with `show_data`.
+    are pictured only with `show_data`.
     """
     Degradation(dose=dose)
     if not FEWEST_REPEATS <= repeats <= MOST_REPEATS:
@@ -118,7 +118,7 @@ def _samples(data: Path, artifact: Model) -> list[Sample]:
     for sample in read_samples(data, artifact.spec, OWN_SLICES):
         if artifact.spec.size is None:
             low, full = (centre(image, LARGEST_SIDE) for image in (sample.low, sample.full))
-            sample = Sample(low, full, sample.pixel_mm, sample.lettered)
+            sample = Sample(low, full, sample.pixel_mm)
         height, width = sample.low.shape
         artifact.spec.check_size(height, width, artifact.name)
         samples.append(sample)
@@ -187,10 +187,9 @@ def _physics(
 def _pictures(
     denoiser: Denoiser, samples: list[Sample], show_data: bool, notes: list[str]
 ) -> dict[str, Batch]:
-    if not show_data and any(each.lettered or not denoiser.spec.unit for each in samples):
+    if samples and not show_data:
         notes.append(
-            "Your slices are not pictured, since their pixels may spell a name. If they do not, "
-            "add --show-data."
+            "Your slices are not pictured, so that this page can be shared: --show-data adds them."
         )
         return {}
     return {

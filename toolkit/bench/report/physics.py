@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from toolkit.bench.report.evidence import Curve, Measure, Physics, measure
 from toolkit.images.cases import Sample
-from toolkit.images.phantom import FLOOR_HU
 from toolkit.progress import Progress
 from toolkit.quality import observer, spectrum
 from toolkit.quality.resolution import RodEdge, falls_to
 from toolkit.simulation.ct import Scanner
 from toolkit.simulation.phantoms import INSERT_PITCH_MM, INSERTS, KERNEL, ROD_MM, Disc, Phantoms
 from toolkit.simulation.projector import Array
-from toolkit.spec import Size
+from toolkit.spec import FLOOR_HU, Size
 
 DOSES = (0.1, 0.25, 0.5, 1.0)
 SMALLEST_SIDE = 256

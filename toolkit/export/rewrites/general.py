@@ -1,5 +1,6 @@
 """The rewrites that depend on the size or the device, for any network after its swaps."""
 
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.budget import limits
+from toolkit.errors import ToolkitWarning, first_line
 from toolkit.export.rewrites import attention, chains
 from toolkit.export.rewrites.packed import Packed, block_of
 from toolkit.export.rewrites.products import arithmetic_of, install, layers_of
@@ -16,6 +18,7 @@ from toolkit.export.rewrites.windows import WindowedBlocks
 from toolkit.export.swaps import dran, qae, swin
 from toolkit.export.swaps.calls import Call, record_shapes, trial_input
 from toolkit.export.swaps.dataflow import dataflow
+from toolkit.networks import NETWORKS
 from toolkit.networks.contract import Contract
 from toolkit.networks.ctformer import CTformer
 from toolkit.networks.own import duplicate
@@ -119,10 +122,18 @@ def _chained(model: Contract, shape: Shape) -> nn.Module | None:
                 return None
             call = Call((image,), {})
             small, _ = _on_tables(model.network, tuple(image.shape), tile, taken)
-            error = (call.on(small) - call.on(model.network)).abs().max() * model.scale
-        except Exception:  # Code that tracing has misread may raise anything, and stays as it is.
+            rounding = (call.on(small) - call.on(model.network)).abs().max() * model.scale
+        except Exception as error:  # Code that tracing has misread may raise anything.
+            if model.spec.network in NETWORKS or isinstance(error, MemoryError):
+                raise
+            warnings.warn(
+                f"The convolutions of {model.spec.network} stay in their slower, ordinary form, "
+                f"since rewriting them failed with {type(error).__name__}: {first_line(error)}.",
+                ToolkitWarning,
+                stacklevel=2,
+            )
             return None
-        if error <= ROUNDING_SHARE * limits(model.spec).max:
+        if rounding <= ROUNDING_SHARE * limits(model.spec).max:
             return network
     return None
 
