@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.images.phantom import AIR_HU, PADDING_HU
-from toolkit.spec import FLOOR_HU, Shape
+from toolkit.spec import FLOOR_HU, PADDING_BELOW_HU, Shape
 
 # Air, lung, fat, soft tissue, contrast agent, bone and metal.
 TISSUES_HU = np.array(
@@ -36,7 +36,8 @@ def _image(height: int, width: int, seed: int, kind: Kind) -> NDArray[np.float64
     image = draw(height, width, BACKGROUNDS_HU[seed % len(BACKGROUNDS_HU)], kind, rng)
     image = blurred(image, rng.uniform(0.2, 1.2))
     image += NOISE_HU[seed % len(NOISE_HU)] * grain(height, width, rng)
-    image = np.maximum(image.round(), FLOOR_HU)
+    clipped = seed // len(BACKGROUNDS_HU) % 2
+    image = np.maximum(image.round(), FLOOR_HU if clipped else PADDING_BELOW_HU)
     if seed % 3 == 2:  # The edge of the scan field.
         y, x = np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]
         image[np.hypot(y, x) > rng.uniform(0.9, 1.2)] = rng.choice(PADDING_HU)
