@@ -34,14 +34,15 @@ test: .venv/.test
 # That is looked up outside this folder, where .python-version does not redirect pyenv.
 HOST_PYTHON = $(shell cd / && $(PYTHON) -c 'import sys; print(sys.executable)' 2>/dev/null)
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(HOST_PYTHON),$(PYTHON))
-GPU_TESTS := tests/test_gpu.py tests/test_kernels.py tests/test_kernel_networks.py
-GPU_RESULTS ?= benchmarks/ct-dfds-512-gpu.json
+GPU_TESTS := tests/gpu/test_on_hardware.py tests/kernels/test_single_kernels.py \
+	tests/kernels/test_whole_networks.py
+GPU_RESULTS ?= benchmarks/results/ct-dfds-512-gpu.json
 GPU_PROFILE ?= $(basename $(GPU_RESULTS))-profile.json
 WITHIN := timeout --signal=INT --kill-after=5
 
 # The limits add up to under ten minutes, and no step's failure stops the next.
 gpu:
-	@$(GPU_PYTHON) benchmarks/check_gpu_host.py
+	@$(GPU_PYTHON) benchmarks/scripts/check_gpu_host.py
 	$(GPU_PYTHON) -m toolkit doctor
 	@draft=$$(mktemp -d)/results.json; status=0; \
 	OMP_NUM_THREADS=2 $(WITHIN) 150 $(GPU_PYTHON) -m pytest -n auto --maxprocesses 12 \
@@ -49,7 +50,7 @@ gpu:
 	$(GPU_PYTHON) -m toolkit bench --res 512 --device cuda --precision fp16 --runs 200 \
 		--time-limit 360 --json "$$draft" || status=1; \
 	if [ -f "$$draft" ]; then mv "$$draft" "$(GPU_RESULTS)"; echo "Wrote $(GPU_RESULTS)"; fi; \
-	$(WITHIN) 45 $(GPU_PYTHON) -m benchmarks.gpu_profile "$(GPU_PROFILE)" || status=1; \
+	$(WITHIN) 45 $(GPU_PYTHON) -m benchmarks.scripts.gpu_profile "$(GPU_PROFILE)" || status=1; \
 	rmdir "$${draft%/*}"; exit $$status
 
 # Without ONNXRUNTIME_ROOT, conda-forge gives it, with the JSON and hash libraries.

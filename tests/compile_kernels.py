@@ -16,10 +16,10 @@ import triton
 from triton.backends.nvidia.compiler import get_ptxas
 
 from helpers import contract
-from toolkit.export import plugin
+from toolkit.compiler.tensorrt import plugin
 from toolkit.gpu import finite
-from toolkit.kernels import conv, scaling, swin
-from toolkit.kernels.matmul import PARTS
+from toolkit.kernels.triton import conv, scaling, swin
+from toolkit.kernels.triton.matmul import PARTS
 from toolkit.networks.swin import SwinBlock
 
 TOOLS = triton.knobs.nvidia

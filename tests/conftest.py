@@ -13,8 +13,10 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 # Tracing makes millions of objects that last.
 gc.set_threshold(100_000)
 
-SLOWEST = ("every_network", "engine", "real_data", "products", "precision", "export", "readme")
-SLOWEST += ("foreign", "host", "fusing", "denoiser", "compiling", "kernels", "kernel_networks")
+SLOWEST = """
+every_network engines real_data quantization precision export readme own_networks cpp_host
+fusion denoiser compilation single_kernels whole_networks
+""".split()  # noqa: SIM905
 
 
 def pytest_collection_modifyitems(items):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import tensorrt_bindings as trt
 
-from toolkit.export import plugin
+from toolkit.compiler.tensorrt import plugin
 from toolkit.gpu.driver import Gpu
 
 creators = []

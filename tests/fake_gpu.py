@@ -64,6 +64,7 @@ class FakeGpu:
         self.calls, self.contexts = [], defaultdict(list)
         self.held, self.freed, self.owners = {}, [], {}
         self.queues, self.done, self.events = defaultdict(list), defaultdict(int), {}
+        self.model_ms = 2
         self.capturing, self.clock, self.engines = {}, 0, []
         self.monkeypatch, self.eagerness, self.capability = monkeypatch, 0.1, (8, 9)
         runtime = SimpleNamespace(
@@ -165,8 +166,7 @@ class FakeGpu:
             work()
 
     def tick(self):
-        """Every run of a model takes 2 ms."""
-        self.clock += 2
+        self.clock += self.model_ms
 
     def advance(self):
         busy = [stream for stream, work in self.queues.items() if self.done[stream] < len(work)]

@@ -8,8 +8,8 @@ from pydicom import Dataset, FileMetaDataset, uid
 
 from toolkit import runtimes
 from toolkit.models import resolve
-from toolkit.networks import checkpoint
 from toolkit.networks.contract import Contract, describe
+from toolkit.networks.loading import checkpoint
 from toolkit.networks.waveletdfds import WaveletDFDSNet
 from toolkit.runtimes.torch import Eager
 

@@ -17,22 +17,22 @@ from toolkit.errors import (
 )
 
 if TYPE_CHECKING:
+    from toolkit.api.denoise import denoise
+    from toolkit.api.doctor import doctor
+    from toolkit.api.evaluate import evaluate
+    from toolkit.api.export import export_model
+    from toolkit.api.read_write import Image, read, write
+    from toolkit.api.simulate import simulate
+    from toolkit.api.verify import verify
     from toolkit.bench.benchmark import benchmark
     from toolkit.bench.output import write_results
+    from toolkit.bench.papers.reproduce import run_suites
     from toolkit.bench.regressions import compare_results
-    from toolkit.bench.report.making import report
-    from toolkit.bench.reproduce import run_suites
     from toolkit.bench.results import read_results
-    from toolkit.denoiser import Denoiser, load
-    from toolkit.environment import doctor
-    from toolkit.evaluation import evaluate
-    from toolkit.exporting import export_model
-    from toolkit.images.image import Image, read, write
+    from toolkit.inference.denoiser import Denoiser, load
     from toolkit.models import list_models
-    from toolkit.series import denoise
-    from toolkit.simulating import simulate
+    from toolkit.reporting.measurement import report
     from toolkit.train.loop import train_model
-    from toolkit.verification import verify
 
 __version__ = "0.1.0"
 DEFAULT_MODEL = "ct-dfds"
@@ -44,24 +44,24 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 _HOMES = {
-    "Denoiser": "denoiser",
-    "Image": "images.image",
+    "Denoiser": "inference.denoiser",
+    "Image": "api.read_write",
     "benchmark": "bench.benchmark",
     "compare_results": "bench.regressions",
-    "denoise": "series",
-    "doctor": "environment",
-    "evaluate": "evaluation",
-    "export_model": "exporting",
+    "denoise": "api.denoise",
+    "doctor": "api.doctor",
+    "evaluate": "api.evaluate",
+    "export_model": "api.export",
     "list_models": "models",
-    "load": "denoiser",
-    "read": "images.image",
+    "load": "inference.denoiser",
+    "read": "api.read_write",
     "read_results": "bench.results",
-    "report": "bench.report.making",
-    "run_suites": "bench.reproduce",
-    "simulate": "simulating",
+    "report": "reporting.measurement",
+    "run_suites": "bench.papers.reproduce",
+    "simulate": "api.simulate",
     "train_model": "train.loop",
-    "verify": "verification",
-    "write": "images.image",
+    "verify": "api.verify",
+    "write": "api.read_write",
     "write_results": "bench.output",
 }
 

@@ -21,9 +21,9 @@ def folder() -> Path:
     return Path(os.environ.get("TOOLKIT_CACHE") or platformdirs.user_cache_dir("denoise-toolkit"))
 
 
-def key(*parts: object) -> str:
-    """Hash `parts` with this package's source, so that no entry outlives the code that made it."""
-    return hashlib.sha256(repr((_source_sha256(), parts)).encode()).hexdigest()
+def key(*parts: object, code: tuple[str, ...] = ()) -> str:
+    """Hash `parts` with the files and folders of this package whose `code` decides the entry."""
+    return hashlib.sha256(repr((_source_sha256(code), parts)).encode()).hexdigest()
 
 
 def get(name: str) -> bytes | None:
@@ -71,8 +71,9 @@ def _evict() -> None:
 
 
 @functools.cache
-def _source_sha256() -> str:
+def _source_sha256(code: tuple[str, ...]) -> str:
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
+    for place in (Path(__file__).parent / name for name in code):
+        for path in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
+            digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,7 +1,8 @@
-"""Errors whose messages are written for the user, and the warning category that goes with them."""
+"""What toolkit tells its caller: errors that are written for the user, warnings and progress."""
 
 import importlib
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -49,3 +50,11 @@ def require(module: str, extra: str) -> ModuleType:
             f"{module} cannot be imported ({first_line(error)}).\n"
             f'Install it from the toolkit checkout{python}: pip install ".[{extra}]"'
         ) from error
+
+
+Progress = Callable[[str, int, int | None], None]
+"""Called with what is being done, the steps finished, and their total if it is known."""
+
+
+def silent(task: str, done: int, total: int | None) -> None:
+    """The default: report nothing."""

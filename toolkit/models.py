@@ -8,14 +8,14 @@ import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from toolkit import artifacts
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike
 from toolkit.networks import BASELINES, NETWORKS
-from toolkit.networks.options import Options, flags, given
-from toolkit.spec import Spec
+from toolkit.networks.loading.options import Options, flags, given
+from toolkit.spec import Kind, Spec
 
 if TYPE_CHECKING:
     from torch import nn
@@ -27,7 +27,6 @@ SHIPPED: dict[str, str] = tomllib.loads((WEIGHTS / "shipped.toml").read_text("ut
 
 BASELINE_OPTIONS = ("range", "clamp", "arguments", "channels")
 
-Kind = Literal["module", "baseline", "onnx", "engine"]
 type Source = PathLike | nn.Module
 
 
@@ -160,7 +159,7 @@ def rebuild_step(spec: Spec, name: str) -> str:
 
 def _from_checkpoint(name: str, path: Path, spec: Spec) -> Model:
     def build() -> "Contract":
-        from toolkit.networks.assemble import from_checkpoint
+        from toolkit.networks.loading.assemble import from_checkpoint
 
         return from_checkpoint(path, spec)
 
@@ -193,7 +192,7 @@ def _from_parts(model: Source, options: Options, allow_untrained: bool) -> Model
     elif extra := [option for option in named if option in ("layout", "weights_key")]:
         raise ToolkitError(f"{flags(extra[:1])} describes a checkpoint.\nAdd --weights FILE.")
 
-    from toolkit.networks import assemble
+    from toolkit.networks.loading import assemble
 
     if name is None:
         module = assemble.from_module(model, options)

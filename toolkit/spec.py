@@ -36,6 +36,7 @@ Shape = tuple[int, int, int, int]
 
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 HALVES: tuple[Precision, ...] = ("fp16", "bf16")
+Kind = Literal["module", "baseline", "onnx", "engine"]
 Against = Literal["pytorch", "onnx"]
 
 

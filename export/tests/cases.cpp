@@ -1,4 +1,4 @@
-// What only a caller of the library can test. tests/test_host.py makes the files, and runs
+// What only a caller of the library can test. test_cpp_host.py makes the files, and runs
 //   toolkit-test CASE ARGUMENT...
 #include <cmath>
 #include <cstdio>

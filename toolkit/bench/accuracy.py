@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from toolkit import parity
 from toolkit.bench.results import Case
-from toolkit.budget import limits
+from toolkit.compiler.runners import reference_of
+from toolkit.datasets.samples import in_unit, read_samples
 from toolkit.errors import ToolkitError
-from toolkit.export.runners import reference_of
 from toolkit.files import PathLike
-from toolkit.images.phantom import phantom
-from toolkit.images.samples import in_unit, read_samples
 from toolkit.models import Model
 from toolkit.quality.metrics import ABDOMEN_WINDOW, score
 from toolkit.runtimes import Batch
+from toolkit.simulation.scenes import phantom
 from toolkit.spec import Shape, Spec
+from toolkit.validation import parity
+from toolkit.validation.limits import limits
 
 MOST_SLICES = 16
 

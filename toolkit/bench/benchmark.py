@@ -11,22 +11,22 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack
 
-from toolkit import DEFAULT_MODEL, environment, networks, runtimes
+from toolkit import DEFAULT_MODEL, networks, runtimes
+from toolkit.api import doctor
 from toolkit.bench.accuracy import Accuracy
 from toolkit.bench.cases import list_cases
+from toolkit.bench.catalogue import published_for
 from toolkit.bench.counting import count
 from toolkit.bench.job import Job
-from toolkit.bench.published import published_for
 from toolkit.bench.results import Benchmark, Case, Counts, ModelResult, save
 from toolkit.bench.runner import Runner
-from toolkit.budget import reduced_requests
-from toolkit.errors import ToolkitError
+from toolkit.errors import Progress, ToolkitError, silent
 from toolkit.files import PathLike, staged
 from toolkit.models import Model, resolve, share_options
 from toolkit.networks.contract import Contract
-from toolkit.networks.options import Options
-from toolkit.progress import Progress, silent
+from toolkit.networks.loading.options import Options
 from toolkit.spec import Size, as_size
+from toolkit.validation.limits import reduced_requests
 
 
 def benchmark(
@@ -89,7 +89,7 @@ def benchmark(
             runs=runs,
             processes=processes,
             errors_on="phantom" if data is None else "data",
-            environment=environment.describe(),
+            environment=doctor.describe(),
             models=[
                 _measure(model, template, cases, data, processes, deadline, progress)
                 for model, template, cases in jobs

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from toolkit import runtimes
 from toolkit.bench.results import Case
-from toolkit.budget import Request
 from toolkit.errors import ToolkitError
 from toolkit.models import Model
+from toolkit.validation.limits import Request
 
 
 def list_cases(
@@ -24,7 +24,7 @@ def list_cases(
         for runtime, entry in reversed(runtimes.RUNTIMES.items()):
             if (
                 device not in entry.devices
-                or model.kind not in entry.kinds
+                or not entry.takes(model.kind)
                 or only not in (None, runtime)
             ):
                 continue
@@ -67,12 +67,12 @@ def _baselines(ours: Case) -> list[Case]:
     cases = [plain := replace(ours, variant="plain")]
     if ours.status != "ok":
         return cases
-    # What OpenVINO does on such a CPU unless it is told not to.
-    if ours.runtime == "openvino" and "bf16" in runtimes.backend("openvino").precisions("cpu"):
-        cases.append(replace(plain, precision="bf16"))
+    entry = runtimes.RUNTIMES[ours.runtime]
+    if entry.prefers in runtimes.backend(ours.runtime).precisions(ours.device):
+        cases.append(replace(plain, precision=entry.prefers))
     if ours.device == "cuda":
         cases.append(halved := replace(plain, precision="fp16"))
-        cases += [replace(halved, compiled=True)] if ours.runtime == "torch" else []
+        cases += [replace(halved, compiled=True)] if entry.loads == "module" else []
     return cases
 
 

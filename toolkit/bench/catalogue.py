@@ -1,5 +1,6 @@
 """The papers' tables as data: the TOML files in benchmarks/suites."""
 
+import inspect
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from toolkit import networks
+from toolkit.bench.results import Published
 from toolkit.errors import ToolkitError
-from toolkit.networks.options import Range
-from toolkit.spec import USUAL_SIDE
+from toolkit.networks.loading.options import Range
+from toolkit.spec import USUAL_SIDE, Size, Spec
 
 FOLDER = Path(__file__).with_name("suites")
 
@@ -79,3 +82,17 @@ def choose(names: str | Sequence[str]) -> list[Suite]:
             raise ToolkitError(f"There is no suite {name!r}.\nChoose from: {', '.join(groups)}.")
         chosen |= {suite.name: suite for suite in groups[name]}
     return list(chosen.values())
+
+
+def published_for(spec: Spec, size: Size) -> Published | None:
+    """All that the papers give for this very network and size. A later table is more exact."""
+    figures: dict[str, Any] = {}
+    for suite in choose("speed"):
+        for row in suite.rows:
+            if (row.network, (row.res, row.res)) != (spec.network, size):
+                continue
+            parameters = inspect.signature(networks.constructor(spec.network)).parameters
+            defaults = {name: parameter.default for name, parameter in parameters.items()}
+            if defaults | row.arguments == defaults | spec.arguments:
+                figures |= row.published | {"arguments": row.arguments, "hardware": suite.hardware}
+    return Published(**figures) if figures else None

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from toolkit.bench.results import Counts
-from toolkit.networks.own import duplicate
+from toolkit.networks.loading.own import duplicate
 from toolkit.networks.swin import WindowAttention
 
 

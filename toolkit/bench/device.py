@@ -4,11 +4,11 @@ from collections.abc import Callable
 from itertools import pairwise
 from types import SimpleNamespace
 
-from toolkit.denoiser import Denoiser
 from toolkit.errors import ToolkitError, require
 from toolkit.gpu import arrays
 from toolkit.gpu.driver import Cuda, bindings, checked
 from toolkit.gpu.pipeline import Pipeline
+from toolkit.inference.denoiser import Denoiser
 from toolkit.runtimes import Batch
 
 BUS_ID_BYTES = 32

@@ -7,14 +7,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from toolkit.budget import Request
-from toolkit.denoiser import Denoiser
-from toolkit.export.engine import build_plan
-from toolkit.export.programs import make_for_shape
-from toolkit.export.target import Target
+from toolkit.compiler.backends import Target
+from toolkit.compiler.pipeline import make_for_shape
+from toolkit.compiler.tensorrt.engine import build_plan
+from toolkit.errors import Progress
+from toolkit.inference.denoiser import Denoiser
 from toolkit.models import Model, resolve
-from toolkit.progress import Progress
 from toolkit.spec import Shape, Spec
+from toolkit.validation.limits import Request
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -30,7 +30,7 @@ class Job(Struct, frozen=True, kw_only=True):
     runs: int
     folder: str
     program: str | None = None
-    runtime: str = "torch"
+    runtime: str = ""
     device: str = "cpu"
     plain: bool = False
     compiled: bool = False
@@ -62,15 +62,15 @@ def prepare(job: Job, model: Model, progress: Progress) -> Spec:
     if job.program is None:
         denoiser = Denoiser(model, job.runtime, job.device, progress, job.request)
         return denoiser.prepare(*job.shape[2:])
+    target = Target.at(job.shape, job.runtime, job.device)
     if job.plain:
         from toolkit.bench import plain
-        from toolkit.export.graph import trace
+        from toolkit.compiler.onnx.tracing import trace
 
         spec = replace(model.spec, batch=job.shape[0], size=job.shape[2:])
         program = trace(plain.module(model.module, spec, job.precision)).SerializeToString()
-        program = build_plan(program, spec) if job.runtime == "tensorrt" else program
+        program = build_plan(program, spec) if target.program_kind == "engine" else program
     else:
-        target = Target.at(job.shape, job.runtime, job.device)
         program, spec = make_for_shape(model, job.shape, target, job.request, progress)
     Path(job.program).write_bytes(program)
     return spec

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from toolkit.bench import table
+from toolkit.bench import markup
 from toolkit.bench.results import Results, save
 from toolkit.bench.tables import tables_of
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike, is_writable, refuse_existing, staged
 
-TEXTS = {".csv": table.as_csv, ".md": table.as_markdown, ".tex": table.as_latex}
+TEXTS = {".csv": markup.as_csv, ".md": markup.as_markdown, ".tex": markup.as_latex}
 SUFFIXES = (".json", *TEXTS, ".svg", ".png", ".pdf")
 
 

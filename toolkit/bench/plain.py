@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.networks.contract import Contract
-from toolkit.networks.own import duplicate
+from toolkit.networks.loading.own import duplicate
 from toolkit.runtimes import Runtime
 from toolkit.runtimes.torch import Eager, on_gpu
 from toolkit.spec import Shape, Spec

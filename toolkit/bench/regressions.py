@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from toolkit.bench.markup import Cell, Column, Table
 from toolkit.bench.results import Benchmark, Case, ModelResult, Results, Score
-from toolkit.bench.table import Cell, Column, Table
 from toolkit.errors import ToolkitError
 
 # Between two processes, a time differs by more than its runs within one do.

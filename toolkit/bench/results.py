@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Struct
 
-from toolkit.environment import Environment
+from toolkit.api.doctor import Environment
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike
 from toolkit.spec import Reduction

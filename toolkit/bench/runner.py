@@ -16,9 +16,9 @@ from toolkit.bench.accuracy import Accuracy
 from toolkit.bench.cases import with_speedups
 from toolkit.bench.job import Job, Timing, prepare
 from toolkit.bench.results import Case
-from toolkit.errors import ToolkitError, first_line
+from toolkit.errors import Progress, ToolkitError, first_line
 from toolkit.models import Model
-from toolkit.progress import Progress
+from toolkit.runtimes import RUNTIMES
 from toolkit.spec import Spec
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Runner:
             precision=case.precision,
             max_error=case.max_error,
         )
-        as_given = job.runtime == "torch" or self.model.kind != "module"
+        as_given = RUNTIMES[job.runtime].loads == "module" or self.model.kind != "module"
         if as_given and (job.plain or (self.model.kind != "module" and job.device == "cpu")):
             return job
         # The CPU's runtimes share their graphs. Plain bf16 is a setting, on the fp32 graph.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from toolkit.bench.markup import Cell, Column, Table
 from toolkit.bench.results import (
     ALL,
     Benchmark,
@@ -13,7 +14,6 @@ from toolkit.bench.results import (
     SuiteResult,
     Suites,
 )
-from toolkit.bench.table import Cell, Column, Table
 
 COUNTING = (
     "GMACs cover every convolution, linear layer and attention product, and are half the FLOPs."

@@ -12,11 +12,10 @@ import numpy as np
 from toolkit import runtimes
 from toolkit.bench import device
 from toolkit.bench.job import Job, Timing, prepare
-from toolkit.denoiser import Denoiser
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, silent
 from toolkit.gpu.pipeline import Pipeline
-from toolkit.models import Kind, Model
-from toolkit.progress import silent
+from toolkit.inference.denoiser import Denoiser
+from toolkit.models import Model
 from toolkit.runtimes import Runtime
 
 WARM_UP_RUNS = 2
@@ -80,7 +79,7 @@ def _start(job: Job) -> Denoiser | Runtime:
         return WholeGraph(program, job.shape, "bf16")
     if job.plain:
         return runtimes.backend(job.runtime).start(program, job.spec, job.shape, job.device)
-    kind: Kind = "engine" if job.runtime == "tensorrt" else "onnx"
+    kind = runtimes.RUNTIMES[job.runtime].loads
     return Denoiser(Model(job.model, kind, job.spec, None, program), job.runtime, job.device)
 
 

@@ -92,7 +92,7 @@ def command(
     """Measure time, memory and error, ours beside plain, or run the papers' tables."""
     from toolkit.bench.output import check_output
     from toolkit.bench.tables import tables_of
-    from toolkit.networks.options import flags, given
+    from toolkit.networks.loading.options import flags, given
 
     size = options.parse_res(res)
     options.check_request(precision, max_error)

@@ -6,12 +6,11 @@ import typer
 import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say
-from toolkit.cli.evidence import show_layout, show_reduction
-from toolkit.cli.network import with_network_options
-from toolkit.cli.summary import counted, summarised
+from toolkit.cli.network import with_runtime_options
+from toolkit.cli.summary import counted, show_layout, show_reduction, summarised
 
 
-@with_network_options
+@with_runtime_options
 def command(
     source: options.Input,
     output: options.Output,
@@ -21,10 +20,6 @@ def command(
     ] = None,
     unit: options.Unit = None,
     rescale: options.Rescale = None,
-    runtime: options.Runtime = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    max_error: options.MaxError = None,
     threads: Annotated[
         int | None, typer.Option(min=1, help="On a CPU. By default one for each core.")
     ] = None,
@@ -35,10 +30,9 @@ def command(
     preview: Annotated[
         Path | None, typer.Option(help="Also write a before/after PNG of the middle slice.")
     ] = None,
-    **network: Any,
+    **shared: Any,
 ) -> None:
     """Denoise every image series into a new one of the same format."""
-    options.check_request(precision, max_error)
     with summarised(), progress_bar() as progress:
         done = toolkit.denoise(
             source,
@@ -47,14 +41,10 @@ def command(
             unit=unit,
             rescale=rescale,
             scheduler=scheduler,
-            runtime=runtime,
-            device=device,
-            precision=precision,
-            max_error=max_error,
             threads=threads,
             preview=preview,
             progress=progress,
-            **network,
+            **shared,
         )
     counts = counted(done)
     for spec in list(done.specs.values())[:1]:

@@ -9,10 +9,10 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from toolkit.progress import Progress
+from toolkit.errors import Progress
 
 if TYPE_CHECKING:
-    from toolkit.bench import table as figures
+    from toolkit.bench import markup as figures
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)

@@ -6,9 +6,9 @@ import typer
 import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say
-from toolkit.cli.evidence import show_layout, show_reduction, show_verification
 from toolkit.cli.network import with_network_options
 from toolkit.cli.process import tune_for_pytorch
+from toolkit.cli.summary import show_layout, show_reduction, show_verification
 from toolkit.spec import GROUPS
 
 
@@ -51,7 +51,7 @@ def command(
     lean: Annotated[
         bool, typer.Option("--lean", help="Build an engine that TensorRT's lean runtime can load.")
     ] = False,
-    **network: Any,
+    **shared: Any,
 ) -> None:
     """Write a verified ONNX file or TensorRT engine: HU in, HU out."""
     size = options.parse_res(res)
@@ -69,7 +69,7 @@ def command(
             data=data,
             lean=lean,
             progress=progress,
-            **network,
+            **shared,
         )
     spec = exported.spec
     show_layout(spec)

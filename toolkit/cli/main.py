@@ -1,5 +1,6 @@
 """The `toolkit` command. Exit codes: 0 done, 1 failed or refused, 2 wrong usage."""
 
+import importlib
 import signal
 import sys
 import warnings
@@ -8,31 +9,14 @@ from typing import Annotated
 import typer
 
 import toolkit
-from toolkit.cli import (
-    bench,
-    denoise,
-    doctor,
-    evaluate,
-    export,
-    models,
-    report,
-    simulate,
-    train,
-    verify,
-)
 from toolkit.cli.display import complain, say
 
+# Each has a module of its name in this package.
+COMMANDS = "models export verify denoise bench train simulate eval report doctor"
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command("models")(models.command)
-app.command("export")(export.command)
-app.command("verify")(verify.command)
-app.command("denoise")(denoise.command)
-app.command("bench")(bench.command)
-app.command("train")(train.command)
-app.command("simulate")(simulate.command)
-app.command("eval")(evaluate.command)
-app.command("report")(report.command)
-app.command("doctor")(doctor.command)
+for name in COMMANDS.split():
+    app.command(name)(importlib.import_module(f"toolkit.cli.{name}").command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,4 +1,4 @@
-"""The options that describe a network, which every command with a MODEL has."""
+"""The options that go with MODEL: what its network is, and where it runs."""
 
 import functools
 import inspect
@@ -6,13 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from toolkit.cli.options import option, parse_settings
+from toolkit.cli import options
+
+PANEL = "For a network or file.py:Class"
 
 
 def _option(kind: Any, text: str, *names: str, **details: Any) -> Any:
-    return Annotated[kind | None, option("For a network or file.py:Class", text, *names, **details)]
+    return Annotated[kind | None, options.option(PANEL, text, *names, **details)]
 
 
+RUNTIME_OPTIONS = {"runtime": options.Runtime, "device": options.Device}
+RUNTIME_OPTIONS |= {"precision": options.Precision, "max_error": options.MaxError}
 OPTIONS = {
     "weights": _option(Path, "Its checkpoint."),
     "weights_key": _option(
@@ -47,19 +51,30 @@ OPTIONS = {
     "channels": _option(int, "The channels of its images. By default 1.", min=1),
     "predicts_noise": _option(bool, "It returns the noise, not the image.", "--predicts-noise"),
 }
+Command = Callable[..., None]
 
 
-def with_network_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Put OPTIONS in the place of the command's last parameter, `**network`."""
+def with_network_options(command: Command) -> Command:
+    """Put OPTIONS in the place of the command's last parameter, `**shared`."""
+    return _with(command, OPTIONS)
 
+
+def with_runtime_options(command: Command) -> Command:
+    """The same, after the options that say where a model runs."""
+    return _with(command, RUNTIME_OPTIONS | OPTIONS)
+
+
+def _with(command: Command, shared: dict[str, Any]) -> Command:
     @functools.wraps(command)
     def run(*, arguments: list[str] | None, **others: Any) -> None:
-        command(arguments=parse_settings(arguments, "--arg"), **others)
+        if "runtime" in shared:
+            options.check_request(others["precision"], others["max_error"])
+        command(arguments=options.parse_settings(arguments, "--arg"), **others)
 
     *own, _ = inspect.signature(command).parameters.values()
     added = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-        for name, kind in OPTIONS.items()
+        for name, kind in shared.items()
     ]
     run.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}

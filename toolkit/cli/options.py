@@ -3,11 +3,12 @@
 import ast
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from toolkit.errors import ToolkitError
+from toolkit.runtimes import RUNTIMES
 
 MODEL_HELP = (
     "A shipped model, a .safetensors, .onnx or .engine file, bm3d, ksvd, or a network or "
@@ -17,7 +18,10 @@ MODEL_HELP = (
 SET_HELP = "Replace a key of the recipe, such as steps=500. May be repeated."
 LPIPS_HELP = "Add LPIPS, which downloads AlexNet on first use."
 
-RuntimeName = Literal["openvino", "onnxruntime", "torch", "tensorrt"]
+if TYPE_CHECKING:
+    RuntimeName = str
+else:
+    RuntimeName = Literal[*(name for name, entry in RUNTIMES.items() if entry.takes("module"))]
 DeviceName = Literal["cpu", "cuda"]
 Runtime = Annotated[
     RuntimeName | None,
@@ -100,7 +104,7 @@ def parse_settings(texts: list[str] | None, flag: str) -> dict[str, Any]:
 
 def check_request(precision: str | list[str] | None, max_error: float | list[float] | None) -> None:
     """Report a budget that makes no sense as wrong usage."""
-    from toolkit.budget import reduced_requests
+    from toolkit.validation.limits import reduced_requests
 
     try:
         reduced_requests(precision, max_error)

@@ -6,10 +6,10 @@ import typer
 import toolkit
 from toolkit.cli import options
 from toolkit.cli.display import progress_bar, say
-from toolkit.cli.network import with_network_options
+from toolkit.cli.network import with_runtime_options
 
 
-@with_network_options
+@with_runtime_options
 def command(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)
@@ -26,24 +26,13 @@ def command(
             metavar="MODEL", help="What an exported file came from, unless it is a shipped model."
         ),
     ] = None,
-    data: Annotated[
-        Path | None,
-        typer.Option(help="Also test on three of these slices. The page shows their pixels if CT."),
-    ] = None,
-    show_data: Annotated[
-        bool,
-        typer.Option("--show-data", help="Also put their pixels into the page."),
-    ] = False,
+    data: Annotated[Path | None, typer.Option(help="Also test on three of these slices.")] = None,
+    show_data: Annotated[bool, typer.Option("--show-data", help="Show them in the page.")] = False,
     dose: Annotated[float, typer.Option(help="The phantoms' share of a full dose.")] = 0.25,
     repeats: Annotated[int, typer.Option(help="Scans of each phantom, 8 to 1000.")] = 40,
-    runtime: options.Runtime = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    max_error: options.MaxError = None,
-    **network: Any,
+    **shared: Any,
 ) -> None:
     """Write one page on what a model does to noise, resolution, CT numbers and detectability."""
-    options.check_request(precision, max_error)
     with progress_bar() as progress:
         found = toolkit.report(
             model,
@@ -54,14 +43,10 @@ def command(
             show_data=show_data,
             dose=dose,
             repeats=repeats,
-            runtime=runtime,
-            device=device,
-            precision=precision,
-            max_error=max_error,
             progress=progress,
-            **network,
+            **shared,
         )
-    from toolkit.bench.report.page import finding
+    from toolkit.reporting.page import finding
 
     if found.physics is not None:
         count = f"{len(found.worse)} of {len(found.physics.measures)}"

@@ -13,16 +13,7 @@ import numpy as np
 from PIL import BmpImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
 from toolkit.images.palettes import is_ramp
-from toolkit.images.stack import (
-    STAMP,
-    Derivation,
-    Frame,
-    Place,
-    Results,
-    Skip,
-    Stack,
-    check_limits,
-)
+from toolkit.images.stack import STAMP, Derivation, Frame, Place, Results, Skip, Stack, check_limits
 
 PNG_START = b"\x89PNG\r\n\x1a\n"
 PNG_STAMP = b"tEXt" + b"Processing\0" + STAMP

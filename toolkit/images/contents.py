@@ -63,8 +63,8 @@ class Channel:
 
 
 @dataclass
-class Survey:
-    """`channels` is keyed by a frame's dye, and by the channel within the frame.
+class Statistics:
+    """`channels` is keyed by a frame's own channel, and by the channel within the frame.
 
     `classes` counts pixels in `CLASSES_HU`: as they are, and as if they were HU + 1024.
     """
@@ -74,12 +74,12 @@ class Survey:
     is_bytes: bool = False
     is_float: bool = False
 
-    def add(self, frame: Frame, dye: int, *, classify: bool) -> None:
+    def add(self, frame: Frame, frame_channel: int, *, classify: bool) -> None:
         values = frame.values()
         if (padded := frame.padded()) is not None:
             values[padded] = np.nan
         for number, plane in enumerate(values):
-            self.channels[dye, number].add(plane)
+            self.channels[frame_channel, number].add(plane)
         kind = frame.stored.dtype
         self.is_bytes = kind == np.uint8 and (frame.slope, frame.intercept) == (1, 0)
         self.is_float = kind.kind == "f"
@@ -121,15 +121,19 @@ class Survey:
         return bool(soft > between + bone and soft > 4 * between)
 
 
-def survey(stack: Stack) -> Survey:
+def measure(stack: Stack) -> Statistics:
     """Read it through."""
-    found = Survey()
+    found = Statistics()
     for index, frame in enumerate(stack.frames()):
-        found.add(frame, stack.dyes[index] if stack.dyes else 0, classify=not stack.modality)
+        found.add(
+            frame,
+            stack.frame_channels[index] if stack.frame_channels else 0,
+            classify=not stack.modality,
+        )
     return found
 
 
-def check_picture(stack: Stack, found: Survey, *, model_named: bool) -> None:
+def check_picture(stack: Stack, found: Statistics, *, model_named: bool) -> None:
     """For images without a unit. Naming a model settles what their values leave open."""
     if stack.may_be_labels and not stack.denoised_before and found.is_labels:
         raise Skip(LABELS)
@@ -145,11 +149,11 @@ def check_picture(stack: Stack, found: Survey, *, model_named: bool) -> None:
         )
 
 
-def check_ct(stack: Stack, *, rescaled: bool) -> Survey | None:
+def check_ct(stack: Stack, *, rescaled: bool) -> Statistics | None:
     """For images in HU. It stops at noise in air, usually at once, and then returns nothing."""
     if not stack.may_be_labels or stack.denoised_before:
         return None
-    found = Survey()
+    found = Statistics()
     for frame in stack.frames():
         found.add(frame, 0, classify=True)
         if found.low < -200 and not any(c.is_flat for c in found.channels.values()):

@@ -40,13 +40,26 @@ class HeldStack(Stack):
 
 
 def layout(
-    path: Path, shape: Sequence[int], itemsize: int, plane: Sequence[int], dyed: Sequence[int]
+    path: Path,
+    shape: Sequence[int],
+    itemsize: int,
+    plane: Sequence[int],
+    channel_axes: Sequence[int],
 ) -> dict[str, Any]:
-    """The fields of a stack whose planes span the axes `plane`, with its channels along `dyed`."""
-    order = [*dyed, *(axis for axis in range(len(shape)) if axis not in (*dyed, *plane)), *plane]
+    """The fields of a stack whose planes span the axes `plane`."""
+    order = [
+        *channel_axes,
+        *(axis for axis in range(len(shape)) if axis not in (*channel_axes, *plane)),
+        *plane,
+    ]
     *others, height, width = (int(shape[axis]) for axis in order)
-    count, each = math.prod(others), math.prod(others[len(dyed) :])
+    count, each = math.prod(others), math.prod(others[len(channel_axes) :])
     check_limits(path, count, 1, (height, width), itemsize)
     check_held(path, count * height * width * itemsize)
-    dyes = [index // each for index in range(count)]
-    return {"files": (path,), "runs": [((height, width), count)], "order": order, "dyes": dyes}
+    frame_channels = [index // each for index in range(count)]
+    return {
+        "files": (path,),
+        "runs": [((height, width), count)],
+        "order": order,
+        "frame_channels": frame_channels,
+    }

@@ -36,10 +36,10 @@ def open_stack(path: Path) -> Stack:
         raise Skip("NRRD with its voxels in another file; save it as one .nrrd")
     if "Segment0_ID" in header or len(space) < 2 or any("matrix" in kind for kind in kinds):
         raise Skip("labels, tensors or a table, not an image")
-    dyed = [axis for axis, kind in enumerate(kinds) if kind not in (*SPACE, "time")]
+    channel_axes = [axis for axis, kind in enumerate(kinds) if kind not in (*SPACE, "time")]
     stated = "spacings" in header or "space directions" in header
     return _Nrrd(
-        **layout(path, shape, ITEM_BYTES, space[-2:], dyed),
+        **layout(path, shape, ITEM_BYTES, space[-2:], channel_axes),
         pixel_mm=float(spacings[space[-1]]) if stated else None,
         denoised_before=MARK in header,
     )

@@ -17,9 +17,9 @@ def parse(page: Any) -> minidom.Document | None:
         return None
 
 
-def dyes(document: minidom.Document, path: Path, pages: int) -> list[int]:
+def frame_channels(document: minidom.Document, path: Path, pages: int) -> list[int]:
     """A number for each page, which differs from channel to channel and from image to image."""
-    found, first_dye = [0] * pages, 0
+    found, first_channel = [0] * pages, 0
     for pixels in _named(document, "Pixels"):
         order = pixels.getAttribute("DimensionOrder")[2:]
         sizes = {axis: max(_number(pixels, f"Size{axis}", 1), 1) for axis in "ZCT"}
@@ -34,8 +34,10 @@ def dyes(document: minidom.Document, path: Path, pages: int) -> list[int]:
                 start = _number(data, "IFD", 0)
                 count = _number(data, "PlaneCount", 1 if data.hasAttribute("IFD") else pages)
                 for page in range(start, min(start + count, pages)):
-                    found[page] = first_dye + (plane + page - start) // strides["C"] % sizes["C"]
-        first_dye += sizes["C"]
+                    found[page] = (
+                        first_channel + (plane + page - start) // strides["C"] % sizes["C"]
+                    )
+        first_channel += sizes["C"]
     return found
 
 

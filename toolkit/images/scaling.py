@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from toolkit.images import regions
-from toolkit.images.contents import Channel, Survey, survey
+from toolkit.images.contents import Channel, Statistics, measure
 from toolkit.images.stack import PADDING, Frame, Pixels, Stack
 
 # Floats whose extremes lie here are taken to be on the model's scale already, with some noise.
@@ -38,10 +38,10 @@ class Window:
 
 @dataclass(frozen=True)
 class Scale:
-    """`windows` is keyed like a survey's channels. Images in HU need none."""
+    """`windows` is keyed like the channels of `Statistics`. Images in HU need none."""
 
     windows: dict[tuple[int, int], Window] = field(default_factory=dict)
-    dyes: Sequence[int] = ()
+    frame_channels: Sequence[int] = ()
 
     def model_input(self, frame: Frame, index: int) -> Pixels:
         """Padding may have any value; a model knows it by a low one."""
@@ -59,16 +59,22 @@ class Scale:
         return change
 
     def _paired(self, planes: Pixels, index: int) -> Iterable[tuple[Window, Pixels]]:
-        dye = self.dyes[index] if self.dyes else 0
-        return [(self.windows[dye, i], plane) for i, plane in enumerate(planes) if self.windows]
+        frame_channel = self.frame_channels[index] if self.frame_channels else 0
+        return [
+            (self.windows[frame_channel, i], plane)
+            for i, plane in enumerate(planes)
+            if self.windows
+        ]
 
 
 def scale_of(stack: Stack) -> Scale:
     """For a stack of which every pixel counts, as in training."""
-    return Scale() if stack.unit else Scale(_windows(stack, survey(stack), 1), stack.dyes)
+    return (
+        Scale() if stack.unit else Scale(_windows(stack, measure(stack), 1), stack.frame_channels)
+    )
 
 
-def to_denoise(stack: Stack, found: Survey, model_channels: int) -> Scale:
+def to_denoise(stack: Stack, found: Statistics, model_channels: int) -> Scale:
     """It keeps hot pixels, an empty background, opacity and channels of labels as they are."""
     windows = _windows(stack, found, model_channels)
     for key, channel in found.channels.items():
@@ -81,17 +87,17 @@ def to_denoise(stack: Stack, found: Survey, model_channels: int) -> Scale:
             all_zeros = channel.low >= 0 and holes <= HOLE_SHARE * filled
             window = replace(window, keeps="zeros" if all_zeros else "background")
         windows[key] = window
-    return Scale(windows, stack.dyes)
+    return Scale(windows, stack.frame_channels)
 
 
-def of_ct(found: Survey | None) -> Scale:
+def of_ct(found: Statistics | None) -> Scale:
     """An empty mask cannot be told from a blank image, so both stay as they are."""
     if found is None or found.low < found.high:
         return Scale()
     return Scale(dict.fromkeys(found.channels, Window(0, 1, "everything")))
 
 
-def _windows(stack: Stack, found: Survey, model_channels: int) -> dict[tuple[int, int], Window]:
+def _windows(stack: Stack, found: Statistics, model_channels: int) -> dict[tuple[int, int], Window]:
     """A channel has one window in all its frames. A model for colour sees all through one."""
     together = Channel(found.low, found.high)
     return {
@@ -100,7 +106,7 @@ def _windows(stack: Stack, found: Survey, model_channels: int) -> dict[tuple[int
     }
 
 
-def _window(stack: Stack, found: Survey, channel: Channel) -> Window:
+def _window(stack: Stack, found: Statistics, channel: Channel) -> Window:
     low, high = channel.low, channel.high
     scaled = SCALED_LOW[0] <= low <= SCALED_LOW[1] and SCALED_HIGH[0] <= high <= SCALED_HIGH[1]
     if found.is_bytes:

@@ -1,36 +1,41 @@
 """Finds the images under a path by their headers, and says why other files are not used."""
 
-import importlib
 import logging
 import math
 import os
+import pkgutil
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolkit.errors import ToolkitError
 from toolkit.files import companions
-from toolkit.images import dicom_files, dicom_header, viewers
-from toolkit.images.stack import Skip, Stack, reading
+from toolkit.images.dicom import header, sorting
+from toolkit.images.dicom.sorting import is_dicomdir
+from toolkit.images.stack import SMALLEST_SIDE, Skip, Stack, reading
 
+ANALYZE, BITMAP = "volumes:open_analyze", "bitmap:open_stack"
 FORMATS = {
-    "nifti": (".nii", ".nii.gz"),
-    "analyze": (".hdr", ".img", ".hdr.gz", ".img.gz"),
-    "mgh": (".mgh", ".mgz"),
-    "nrrd": (".nrrd",),
-    "tiff": (".tif", ".tiff", ".stk", ".btf", ".tf2", ".tf8"),
-    "bitmap": (".png", ".jpg", ".jpeg", ".bmp"),
-    "arrays": (".npy",),
+    "volumes:open_nifti": (".nii", ".nii.gz"),
+    ANALYZE: (".hdr", ".img", ".hdr.gz", ".img.gz"),
+    "volumes:open_mgh": (".mgh", ".mgz"),
+    "nrrd:open_stack": (".nrrd",),
+    "tiff:open_stack": (".tif", ".tiff", ".stk", ".btf", ".tf2", ".tf8"),
+    BITMAP: (".png", ".jpg", ".jpeg", ".bmp"),
+    "arrays:open_stack": (".npy",),
 }
-"""Each module has `open_stack`, and is imported on use."""
+"""The function that opens each format, whose module is imported on use, and its endings."""
 NOT_READ = {
     (".zip", ".tar", ".tgz", ".tar.gz", ".7z", ".rar", ".iso"): "an archive; unpack it first",
     (".nhdr",): "NRRD with its voxels in another file; save it as one .nrrd",
 }
 NEXT_STEP = "Give DICOM, NIfTI, Analyze, MGH, NRRD, TIFF, PNG, JPEG, BMP or .npy images."
+# A patient's disc or export often holds a viewer, whose artwork is no picture of theirs.
+PROGRAMS = (".exe", ".dll", ".jar", ".inf", ".ico", ".htm", ".html", ".css", ".js")
+WORDS = re.compile(r"(?i)viewer|logo|(?<![a-z])icons?(?![a-z])|splash|banner|autorun|ihe_pdi")
 
 
 @dataclass(frozen=True)
@@ -110,10 +115,10 @@ def scan(
     if not path.exists():
         raise ToolkitError(f"{path} does not exist.\n{NEXT_STEP}")
     found, units = Scan(), units or Units()
-    dicom = dicom_files.Sorter(in_hu=bool(units.unit) and not units.assumed)
+    dicom = sorting.Sorter(in_hu=bool(units.unit) and not units.assumed)
     files = list(_walk(path, found))
-    if dicom_files.is_dicomdir(path):
-        files = dicom_files.listed_in(path, _walk(path.parent, Scan()))
+    if is_dicomdir(path):
+        files = sorting.listed_in(path, _walk(path.parent, Scan()))
     for file in filter(wanted, files):
         try:
             with reading(file):
@@ -127,8 +132,8 @@ def scan(
             found.failed[file] = error
     series = dicom.series(found.skipped, found.failed)
     if path.is_dir():
-        pictures = [stack for stack in found.stacks if _format_of(stack.files[0]) == "bitmap"]
-        artwork = viewers.artwork(pictures, path, files, beside_dicom=bool(series))
+        pictures = [stack for stack in found.stacks if _format_of(stack.files[0]) == BITMAP]
+        artwork = _artwork(pictures, path, files, beside_dicom=bool(series))
         found.skipped |= {stack.files[0]: "a viewer's icon or logo" for stack in artwork}
         found.stacks = [stack for stack in found.stacks if stack not in artwork]
     for stack in found.stacks:
@@ -138,29 +143,42 @@ def scan(
     return found
 
 
-def _open(file: Path, dicom: dicom_files.Sorter) -> Stack | None:
+def _open(file: Path, dicom: sorting.Sorter) -> Stack | None:
     """A DICOM file goes to `dicom`, to wait for the rest of its series."""
     if not file.is_file():
         raise Skip("a link to a folder" if file.is_dir() else "not a plain file")
     with file.open("rb") as opened:
-        start = opened.read(dicom_header.START_BYTES)
+        start = opened.read(header.START_BYTES)
     name, home = file.name.lower(), _format_of(file)
     # Some scanners end the names of DICOM files in .img.
-    if home == "analyze" and len(companions(file)) < 2 and ".img" in name:
+    if home == ANALYZE and len(companions(file)) < 2 and ".img" in name:
         home = None
     if home and start[128:132] != b"DICM":
-        stack: Stack = importlib.import_module(f"toolkit.images.{home}").open_stack(file)
+        stack: Stack = pkgutil.resolve_name(f"toolkit.images.{home}")(file)
         return stack
     never_copied = not start and name[-1].isdigit()
-    if (
-        name.endswith(dicom_header.SUFFIXES)
-        or dicom_header.starts_like_dicom(start)
-        or never_copied
-    ):
+    if name.endswith(header.SUFFIXES) or header.starts_like_dicom(start) or never_copied:
         dicom.add(file, start)
         return None
     reasons = (reason for endings, reason in NOT_READ.items() if name.endswith(endings))
-    raise Skip(next(reasons, dicom_files.UNKNOWN))
+    raise Skip(next(reasons, sorting.UNKNOWN))
+
+
+def _artwork(
+    pictures: Sequence[Stack], root: Path, files: Sequence[Path], *, beside_dicom: bool
+) -> set[Stack]:
+    """Those of the `pictures` under `root` that are tiny, or belong to a program beside DICOM."""
+    homes = {file.parent for file in files if is_dicomdir(file)}
+    homes |= {file.parent for file in files if file.suffix.lower() in PROGRAMS} - {root}
+
+    def belongs(file: Path) -> bool:
+        return bool(WORDS.search(str(file.relative_to(root))) or homes.intersection(file.parents))
+
+    return {
+        picture
+        for picture in pictures
+        if min(picture.runs[0][0]) < SMALLEST_SIDE or (beside_dicom and belongs(picture.files[0]))
+    }
 
 
 def check_same_format(source: Path, output: Path, *, or_folder: bool = True) -> None:

@@ -113,7 +113,7 @@ class Stack(ABC):
 
     `runs` are its frames' sizes, each with how many follow one another. `modality` is empty where
     the format has none. With `inverted`, high values are dark. `rescale` is for formats without.
-    `dyes` numbers each frame's channel, where a microscope's channels are frames of their own. With
+    `frame_channels` numbers each frame's channel, where channels are frames of their own. With
     `alpha`, the last channel is opacity. `may_be_labels` is false for what a scanner made.
     """
 
@@ -127,7 +127,7 @@ class Stack(ABC):
     compressed: bool = False
     pixel_mm: float | None = None
     rescale: tuple[float, float] = (1, 0)
-    dyes: Sequence[int] = ()
+    frame_channels: Sequence[int] = ()
     alpha: bool = False
     may_be_labels: bool = True
 

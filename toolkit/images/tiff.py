@@ -79,9 +79,11 @@ def open_stack(path: Path) -> Stack:
         facts = _facts(path, file, main)
         shape, axes = _declared(file)
         if {"Y", "X"} <= set(axes) and not _are_planes(shape, axes, main):
-            dyed = [axis for axis, name in enumerate(axes) if name in "CS"]
+            channel_axes = [axis for axis, name in enumerate(axes) if name in "CS"]
             plane = axes.index("Y"), axes.index("X")
-            return _Reordered(**held.layout(path, shape, main.dtype.itemsize, plane, dyed), **facts)
+            return _Reordered(
+                **held.layout(path, shape, main.dtype.itemsize, plane, channel_axes), **facts
+            )
         offsets: Any = [page.offset for page in pages]
         runs = [(size, len(list(run))) for size, run in groupby(page.size for page in pages)]
         if len(every) == 1 and largest.offset is not None:
@@ -92,12 +94,16 @@ def open_stack(path: Path) -> Stack:
         highest = main.tags.valueof(MAX_SAMPLE_VALUE)
         if main.bitspersample % 8:
             highest = 2**main.bitspersample - 1
-        dyes = _dyes(path, file, len(offsets) if len(every) == 1 else len(every))
+        frame_channels = _frame_channels(
+            path, file, len(offsets) if len(every) == 1 else len(every)
+        )
         facts |= {
             "files": (path,),
             "runs": runs,
             "channels": main.samplesperpixel,
-            "dyes": [dyes[page.number] for page in pages] if len(every) > 1 and dyes else dyes,
+            "frame_channels": [frame_channels[page.number] for page in pages]
+            if len(every) > 1 and frame_channels
+            else frame_channels,
             # tifffile declares the fourth plane of any array to be opacity.
             "alpha": any(main.extrasamples) and main.shaped[-1] > 1 and not file.is_shaped,
             "highest": highest if isinstance(highest, int) and highest > 1 else None,
@@ -188,9 +194,9 @@ def _planes_behind(file: Any, page: Any) -> int:
     raise ValueError(f"it is cut short, and holds {room // page.nbytes} of its {claimed} planes")
 
 
-def _dyes(path: Path, file: Any, count: int) -> Sequence[int]:
+def _frame_channels(path: Path, file: Any, count: int) -> Sequence[int]:
     if (document := ome.parse(file.pages.first)) is not None:
-        return ome.dyes(document, path, count)
+        return ome.frame_channels(document, path, count)
     shape, axes = _declared(file)
     channels, each = max(int((file.imagej_metadata or {}).get("channels", 1)), 1), 1
     if "C" in axes.partition("Y")[0] and math.prod(shape) == count * file.pages.first.size:

@@ -1,1 +1,1 @@
-"""Takes every series under a path through a treatment, here or on a cluster, and resumes."""
+"""Takes every series under a path through an operation, here or on a cluster, and resumes."""

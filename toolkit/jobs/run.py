@@ -7,22 +7,21 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from toolkit.errors import IncompleteError, ToolkitError, ToolkitWarning
+from toolkit.errors import IncompleteError, Progress, ToolkitError, ToolkitWarning
 from toolkit.files import PathLike, mirror, refuse_inside, staged
-from toolkit.images.dicom_files import is_dicomdir
+from toolkit.images.dicom.sorting import is_dicomdir
 from toolkit.images.scan import Scan, Units, check_same_format, discreet, nothing_in, scan
 from toolkit.images.stack import Skip, Stack
 from toolkit.jobs import cluster
 from toolkit.jobs.ledger import Ledger, open_ledger
-from toolkit.jobs.task import Outcome, Task, Treatment, identity_of, perform
-from toolkit.progress import Progress
+from toolkit.jobs.task import Operation, Outcome, Task, identity_of, perform
 from toolkit.spec import Size, Spec
 
 MOST_LISTED = 20
 
 
 class Mismatch(Skip):
-    """The treatment is for another kind of image. If it suits none, this is the error."""
+    """The operation is for another kind of image. If it suits none, this is the error."""
 
     def __init__(self, reason: str, step: str) -> None:
         super().__init__(reason)
@@ -52,7 +51,7 @@ class Result:
 def run(
     source: PathLike,
     output: PathLike,
-    treatment: Treatment,
+    operation: Operation,
     units: Units,
     progress: Progress,
     scheduler: str | None = None,
@@ -67,14 +66,14 @@ def run(
     refuse_inside(result.output, source)
     with ExitStack() as stack:
         stack.enter_context(discreet())
-        stack.callback(treatment.close)
+        stack.callback(operation.close)
         if into_folder:
             book: Ledger | _OneFile = stack.enter_context(open_ledger(root, result.output))
         else:
             book = stack.enter_context(_one_file(source, result.output))
         progress("Reading headers", 0, None)
         job = _Job(scan(source, units), result, book, progress)
-        tasks = job.plan(treatment, root)
+        tasks = job.plan(operation, root)
         outcomes = cluster.outcomes(scheduler, tasks) if scheduler and tasks else job.here(tasks)
         for task, outcome in stack.enter_context(closing(outcomes)):
             job.record(task, outcome)
@@ -95,11 +94,11 @@ class _Job:
         self.mismatch: ToolkitError | None = None
         self.done = self.total = 0
 
-    def plan(self, treatment: Treatment, root: Path) -> list[Task]:
+    def plan(self, operation: Operation, root: Path) -> list[Task]:
         tasks = []
         for stack in self.found.stacks:
             try:
-                identity = identity_of(treatment, stack)
+                identity = identity_of(operation, stack)
             except Skip as reason:
                 self._skip(stack, str(reason))
                 if isinstance(reason, Mismatch) and self.mismatch is None:
@@ -110,7 +109,7 @@ class _Job:
                     self.result.complete += 1
                     self.present.append(stack)
                 else:
-                    tasks.append(Task(stack, treatment, identity, root, self.book.folder))
+                    tasks.append(Task(stack, operation, identity, root, self.book.folder))
             except ToolkitError as error:
                 self.found.failed[stack.files[0]] = error
         self.total = sum(task.stack.count for task in tasks)

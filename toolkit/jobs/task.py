@@ -1,10 +1,11 @@
-"""One series through one treatment into a draft. The same code runs here and on a worker."""
+"""One series through one operation into a draft. The same code runs here and on a worker."""
 
+import math
 import tempfile
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -12,21 +13,45 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.errors import ToolkitError, ToolkitWarning, UnavailableError, VerificationError
+from toolkit.errors import (
+    Progress,
+    ToolkitError,
+    ToolkitWarning,
+    UnavailableError,
+    VerificationError,
+    silent,
+)
 from toolkit.files import mirror
-from toolkit.images.ahead import frames_ahead, mapped_ahead
 from toolkit.images.scaling import Scale
 from toolkit.images.scan import discreet
 from toolkit.images.stack import Derivation, Frame, Pixels, Skip, Stack, cause
-from toolkit.progress import Progress, silent
 from toolkit.spec import Size, Spec
 
 DRAFT_PREFIX = "draft-"
+# Enough for the next round of the widest CPU.
+MOST_FRAMES, MOST_PIXELS = 16, 2**22
+
+
+def prefetch_depth(size: Size) -> int:
+    return max(1, min(MOST_FRAMES, MOST_PIXELS // math.prod(size)))
+
+
+def prefetched[T, R](
+    pool: Executor, work: Callable[[T], R], items: Iterable[T], depth: int
+) -> Iterator[R]:
+    """Like `pool.map`, but it takes an item only when fewer than `depth` others wait."""
+    started: deque[Future[R]] = deque()
+    for item in items:
+        started.append(pool.submit(work, item))
+        while started and (len(started) > depth or started[0].done()):
+            yield started.popleft().result()
+    while started:
+        yield started.popleft().result()
 
 
 @dataclass
 class Outcome:
-    """A draft folder, or else why there is none. The treatment fills in the rest."""
+    """A draft folder, or else why there is none. The operation fills in the rest."""
 
     draft: Path | None = None
     skipped: str | None = None
@@ -47,11 +72,11 @@ class Step:
     scale: Scale
 
 
-class Treatment(Protocol):
+class Operation(Protocol):
     """It must survive pickling."""
 
     def identity(self, stack: Stack) -> str:
-        """All that decides the result. Raise Skip if the stack is not for this treatment."""
+        """All that decides the result. Raise Skip if the stack is not for this operation."""
 
     def start(self, stack: Stack, outcome: Outcome, progress: Progress) -> Step: ...
 
@@ -63,14 +88,14 @@ class Task:
     """The draft goes into `folder`, where it mirrors `root`."""
 
     stack: Stack
-    treatment: Treatment
+    operation: Operation
     identity: str
     root: Path
     folder: Path
 
 
-def identity_of(treatment: Treatment, stack: Stack) -> str:
-    return f"{treatment.identity(stack)} {stack.unit} {stack.rescale}"
+def identity_of(operation: Operation, stack: Stack) -> str:
+    return f"{operation.identity(stack)} {stack.unit} {stack.rescale}"
 
 
 def perform(task: Task, progress: Progress, on_frame: Callable[[int], None]) -> Outcome:
@@ -78,12 +103,12 @@ def perform(task: Task, progress: Progress, on_frame: Callable[[int], None]) -> 
     outcome, stack = Outcome(), task.stack
     try:
         with discreet():
-            if identity_of(task.treatment, stack) != task.identity:
+            if identity_of(task.operation, stack) != task.identity:
                 raise UnavailableError(
                     "A worker has another model or another toolkit than this machine.\n"
                     "Install the same on all."
                 )
-            step = task.treatment.start(stack, outcome, progress)
+            step = task.operation.start(stack, outcome, progress)
             # A worker that was given up for dead may still be writing its own.
             scratch = tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=task.folder)
             draft = Path(scratch, "draft" + "".join(task.root.suffixes[-2:]))
@@ -130,9 +155,9 @@ def _results(
         return frame, step.scale.model_input(frame, index)
 
     def inputs(indices: range, size: Size) -> Iterator[Pixels]:
-        ahead = mapped_ahead(reader, read, indices, frames_ahead(size))
+        decoded = prefetched(reader, read, indices, prefetch_depth(size))
         # Where there is nothing to decode, handing frames over costs more than it hides.
-        for each in ahead if stack.compressed else map(read, indices):
+        for each in decoded if stack.compressed else map(read, indices):
             waiting.append(each)
             yield each[1]
 

@@ -42,8 +42,8 @@ NETWORKS = {
     "transct-ldct": Entry("transct_ldct:TransCTLDCT", "ldct-benchmark's TransCT, for 512x512"),
 }
 BASELINES = {
-    "bm3d": Entry("bm3d:BM3D", "BM3D"),
-    "ksvd": Entry("ksvd:KSVD", "K-SVD"),
+    "bm3d": Entry("baselines.bm3d:BM3D", "BM3D"),
+    "ksvd": Entry("baselines.ksvd:KSVD", "K-SVD"),
 }
 """Methods without weights, which run on a CPU and cannot be exported."""
 
@@ -56,7 +56,7 @@ def constructor(name: str, table: dict[str, Entry] = NETWORKS) -> Any:
 
 def build(name: str, arguments: dict[str, Any], table: dict[str, Entry] = NETWORKS) -> "nn.Module":
     """Construct the network `name` with random weights."""
-    from toolkit.networks.limits import check_size
+    from toolkit.networks.layers import check_size
 
     make = constructor(name, table)
     arguments_used = table[name].defaults | arguments

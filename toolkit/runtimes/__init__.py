@@ -3,15 +3,19 @@
 import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Protocol, cast
 
 from toolkit.errors import ToolkitError, UnavailableError
-from toolkit.spec import Precision, Shape, Spec
+from toolkit.spec import Kind, Precision, Shape, Spec
 
-Batch = NDArray[np.float32]
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import nn
+
+type Batch = NDArray[np.float32]
+type Program = bytes | nn.Module
+"""What a runtime loads: an ONNX graph, a TensorRT plan or a module."""
 
 DEVICES = ("cpu", "cuda")
 _NOUNS = {"cpu": "CPU", "cuda": "GPU"}
@@ -22,7 +26,7 @@ class Runtime(Protocol):
         """Map contiguous float32 NCHW to a new array of the same shape. Not thread-safe."""
 
 
-class Backend(Protocol):
+class Backend[P: Program](Protocol):
     """What each runtime's module provides."""
 
     def check(self, device: str) -> str:
@@ -31,32 +35,44 @@ class Backend(Protocol):
     def precisions(self, device: str) -> set[Precision]:
         """The reduced precisions that it has arithmetic for on this machine."""
 
-    def start(self, program: Any, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
-        """Load a module, an ONNX graph or a plan, to run on batches of `shape`.
-
-        A graph on the CPU leaves room for so many `lanes` like it to run at once.
-        """
+    def start(self, program: P, spec: Spec, shape: Shape, device: str, workers: int = 1) -> Runtime:
+        """Load `program`, to run on batches of `shape` beside so many `workers` in all."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A runtime `loads` one kind of program. A module or an ONNX file is compiled to that.
+
+    With `launches_each_node`, a graph for the GPU should have few nodes. `refuses` are precisions
+    that it cannot even load, and `prefers` is what it picks by itself where the hardware has it.
+    """
+
     devices: tuple[str, ...]
-    kinds: tuple[str, ...]
+    loads: Kind
+    launches_each_node: bool = False
+    refuses: tuple[Precision, ...] = ()
+    prefers: Precision = "fp32"
+
+    def takes(self, kind: str) -> bool:
+        sources = {"engine": ("module", "onnx"), "onnx": ("module",)}
+        return kind in (self.loads, *sources.get(self.loads, ()))
 
 
 # In order of preference. Each has a module of its name in this package.
 RUNTIMES = {
-    "tensorrt": Entry(("cuda",), ("module", "onnx", "engine")),
-    "openvino": Entry(("cpu",), ("module", "onnx")),
-    "onnxruntime": Entry(DEVICES, ("module", "onnx")),
-    "torch": Entry(DEVICES, ("module",)),
-    "numpy": Entry(("cpu",), ("baseline",)),
+    "tensorrt": Entry(("cuda",), "engine"),
+    "openvino": Entry(("cpu",), "onnx", prefers="bf16"),
+    "onnxruntime": Entry(DEVICES, "onnx", launches_each_node=True, refuses=("bf16",)),
+    "torch": Entry(DEVICES, "module"),
+    "numpy": Entry(("cpu",), "baseline"),
 }
+# Those for what must run somewhere before a runtime is chosen. The first is always installed.
+PORTABLE, FOR_ENGINES = "openvino", "tensorrt"
 
 
-def backend(name: str) -> Backend:
+def backend(name: str) -> Backend[Program]:
     try:
-        return cast(Backend, importlib.import_module(f"toolkit.runtimes.{name}"))
+        return cast(Backend[Program], importlib.import_module(f"toolkit.runtimes.{name}"))
     except ModuleNotFoundError as error:
         raise UnavailableError(
             f"{error.name} is not installed.\nInstall it from the toolkit checkout: pip install ."
@@ -86,7 +102,7 @@ def out_of_memory(shape: tuple[int, ...]) -> UnavailableError:
 
 def able(kind: str, device: str) -> list[str]:
     """The runtimes that take this kind of model on `device`, whether or not they are installed."""
-    return [name for name, e in RUNTIMES.items() if kind in e.kinds and device in e.devices]
+    return [name for name, e in RUNTIMES.items() if e.takes(kind) and device in e.devices]
 
 
 def choose(kind: str, runtime: str | None, device: str | None) -> tuple[str, str]:
@@ -94,7 +110,8 @@ def choose(kind: str, runtime: str | None, device: str | None) -> tuple[str, str
     check_device(device)
     if runtime is not None and runtime not in RUNTIMES:
         raise ToolkitError(f"There is no runtime {runtime!r}.\nChoose from: {', '.join(RUNTIMES)}.")
-    device = device or ("cuda" if kind == "engine" or runtime == "tensorrt" else "cpu")
+    only = RUNTIMES[runtime].devices[0] if runtime and kind != "engine" else None
+    device = device or only or ("cuda" if kind == "engine" else "cpu")
     names = able(kind, device)
     if kind == "baseline" and (not names or runtime not in (None, *names)):
         raise ToolkitError(

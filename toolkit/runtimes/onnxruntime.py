@@ -43,15 +43,15 @@ def precisions(device: str) -> set[Precision]:
     return {"int8"} if device == "cpu" else {"fp16"}
 
 
-def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
+def start(program: bytes, spec: Spec, shape: Shape, device: str, workers: int = 1) -> Runtime:
     if device == "cuda":
         spec.check_suits_gpu()
         cuda = Cuda()
         return Pipeline(cuda, shape, lambda: _bind(cuda, program, shape))
     if GROUPS in spec.rewrites:
         pool = ThreadPoolExecutor(thread_count())
-        return Schedule(program, functools.partial(_compile_piece, pool), lanes)
-    return WholeGraph(program, (thread_limit() or 0) if lanes == 1 else thread_count() // lanes)
+        return Schedule(program, functools.partial(_compile_piece, pool), workers)
+    return WholeGraph(program, (thread_limit() or 0) if workers == 1 else thread_count() // workers)
 
 
 class WholeGraph:

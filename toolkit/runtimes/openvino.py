@@ -72,11 +72,11 @@ def precisions(device: str) -> set[Precision]:
     return {p for p in (*HALVES, "int8") if p.upper() in capabilities}
 
 
-def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
+def start(program: bytes, spec: Spec, shape: Shape, device: str, workers: int = 1) -> Runtime:
     runtime: Runtime = (
-        Schedule(program, _compile_piece, lanes)
+        Schedule(program, _compile_piece, workers)
         if GROUPS in spec.rewrites
-        else WholeGraph(program, shape, lanes=lanes)
+        else WholeGraph(program, shape, workers=workers)
     )
     _process.runtimes.add(runtime)
     return runtime
@@ -86,11 +86,11 @@ class WholeGraph:
     """A graph on OpenVINO's own threads."""
 
     def __init__(
-        self, graph: bytes, shape: Shape, precision: str = "dynamic", lanes: int = 1
+        self, graph: bytes, shape: Shape, precision: str = "dynamic", workers: int = 1
     ) -> None:
         config: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
-        if lanes > 1 or thread_limit():
-            config |= _unpinned(thread_count() // lanes)
+        if workers > 1 or thread_limit():
+            config |= _unpinned(thread_count() // workers)
         compiled = _compile(graph, {INPUT: shape}, config, precision)
         self._request = compiled.create_infer_request()
 

@@ -27,7 +27,7 @@ class Schedule:
     """
 
     def __init__(
-        self, graph: bytes, compile_piece: Callable[[Piece, int], Step], lanes: int = 1
+        self, graph: bytes, compile_piece: Callable[[Piece, int], Step], workers: int = 1
     ) -> None:
         plan = Plan(onnx.load_from_string(graph))
         threads = thread_count()
@@ -35,7 +35,7 @@ class Schedule:
         def prepare(step: Copy | Piece) -> Step:
             if isinstance(step, Copy):
                 return partial(np.copyto, step.target, step.source)
-            own = threads // lanes
+            own = threads // workers
             return compile_piece(step, own if step.multiplies else min(own, len(step.calls)))
 
         with ThreadPoolExecutor(threads) as pool:

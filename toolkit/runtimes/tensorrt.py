@@ -40,7 +40,7 @@ def check_engine(engine: Engine, name: str, rebuild: Callable[[], str]) -> None:
         )
 
 
-def start(program: bytes, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
+def start(program: bytes, spec: Spec, shape: Shape, device: str, workers: int = 1) -> Runtime:
     cuda = Cuda()
     library = spec.engine.library if spec.engine else None
     return Pipeline(cuda, shape, lambda: _Context(cuda, program, library).bind(shape))

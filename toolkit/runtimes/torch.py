@@ -34,7 +34,7 @@ def precisions(device: str) -> set[Precision]:
     return set() if device == "cpu" else {"fp16"}
 
 
-def start(program: nn.Module, spec: Spec, shape: Shape, device: str, lanes: int = 1) -> Runtime:
+def start(program: nn.Module, spec: Spec, shape: Shape, device: str, workers: int = 1) -> Runtime:
     return Eager(program) if device == "cpu" else on_gpu(program, shape, graphed=True)
 
 

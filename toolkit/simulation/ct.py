@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 from scipy.ndimage import gaussian_filter1d
 
-from toolkit.images.phantom import AIR_HU
 from toolkit.simulation.projector import Array, Projector, Response
+from toolkit.simulation.scenes import AIR_HU
 from toolkit.spec import FLOOR_HU, PADDING_BELOW_HU
 
 WATER_PER_MM = 0.0192

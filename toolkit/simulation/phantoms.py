@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage, special
 
-from toolkit.images.phantom import AIR_HU
 from toolkit.simulation.ct import KERNELS
 from toolkit.simulation.projector import Array
+from toolkit.simulation.scenes import AIR_HU
 from toolkit.spec import Size
 
 KERNEL = KERNELS["smooth"]

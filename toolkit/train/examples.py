@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from toolkit.datasets.patients import Case, Sample, centre
 from toolkit.errors import ToolkitError
-from toolkit.images import scenes
-from toolkit.images.cases import Case, Sample, centre
-from toolkit.images.phantom import AIR_HU
-from toolkit.simulation import ct
+from toolkit.simulation import ct, scenes
 from toolkit.simulation.noises import add_noise
+from toolkit.simulation.scenes import AIR_HU
 from toolkit.spec import FLOOR_HU, PADDING_BELOW_HU
 from toolkit.train.recipe import Recipe
 

@@ -9,20 +9,19 @@ from typing import Any
 
 import torch
 
-from toolkit.errors import ToolkitError
+from toolkit.datasets.patients import Case, fingerprint
+from toolkit.errors import Progress, ToolkitError, silent
 from toolkit.files import PathLike, owned_folder, refuse_existing
-from toolkit.images.cases import Case, fingerprint
 from toolkit.images.scan import discreet
 from toolkit.networks.contract import Contract
-from toolkit.progress import Progress, silent
 from toolkit.train import run, setup
+from toolkit.train.distributed import ProcessGroup, join
 from toolkit.train.examples import Array, Examples, Teacher
 from toolkit.train.losses import Loss
 from toolkit.train.monitor import Monitor
 from toolkit.train.optimizer import Updater
 from toolkit.train.patches import PatchSampler
 from toolkit.train.recipe import Recipe, read_recipe
-from toolkit.train.team import Team, assemble
 
 LOG_STEPS = 100
 
@@ -45,14 +44,14 @@ def train_model(
     folder = Path(output)
     with ExitStack() as stack:
         stack.enter_context(discreet())
-        team = stack.enter_context(assemble(device))
-        stack.enter_context(torch.random.fork_rng([team.device] if device == "cuda" else []))
-        if plan.batch % team.world:
+        group = stack.enter_context(join(device))
+        stack.enter_context(torch.random.fork_rng([group.device] if device == "cuda" else []))
+        if plan.batch % group.world:
             raise ToolkitError(
-                f"A batch of {plan.batch} cannot be shared among {team.world} processes.\n"
+                f"A batch of {plan.batch} cannot be shared among {group.world} processes.\n"
                 "Set `batch` to a multiple of their number."
             )
-        if team.rank == 0:
+        if group.rank == 0:
             if not (folder / run.STATE).exists():
                 refuse_existing(folder / run.CHECKPOINT)
             stack.enter_context(
@@ -60,16 +59,16 @@ def train_model(
             )
         training, validation = setup.split(data, plan)
         torch.manual_seed(plan.seed)
-        trainer = _Trainer(plan, training, team, stack.enter_context(setup.teacher(plan, device)))
-        saved = team.from_first(run.load_state(folder, trainer.record) if team.rank == 0 else None)
+        trainer = _Trainer(plan, training, group, stack.enter_context(setup.teacher(plan, device)))
+        saved = group.broadcast(run.load_state(folder, trainer.record) if group.rank == 0 else None)
         if saved is not None:
             trainer.resume(*saved)
-        if team.rank == 0:
+        if group.rank == 0:
             monitor = Monitor(
                 validation, trainer.examples, folder / run.CURVES, trainer.record.step
             )
             trainer.monitor = stack.enter_context(closing(monitor))
-        trainer.train(folder, progress if team.rank == 0 else silent)
+        trainer.train(folder, progress if group.rank == 0 else silent)
     return folder / run.CHECKPOINT
 
 
@@ -77,15 +76,15 @@ class _Trainer:
     """Only the first process has a `monitor`, and writes."""
 
     def __init__(
-        self, recipe: Recipe, cases: list[Case], team: Team, teacher: Teacher | None
+        self, recipe: Recipe, cases: list[Case], group: ProcessGroup, teacher: Teacher | None
     ) -> None:
-        self.recipe, self.team = recipe, team
-        self.model = model = setup.starting_model(recipe).to(team.device).train()
+        self.recipe, self.group = recipe, group
+        self.model = model = setup.starting_model(recipe).to(group.device).train()
         for parameter in (each for each in model.parameters() if each.ndim == 4):
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
         self.updater = Updater(model.network, recipe)
         self.examples = Examples(cases, recipe, teacher)
-        self.sampler = PatchSampler(self.examples.draw, recipe, team.rank, team.world)
+        self.sampler = PatchSampler(self.examples.draw, recipe, group.rank, group.world)
         self.monitor: Monitor | None = None
         self.losses: list[float] = []
         self.record = run.Record(
@@ -93,30 +92,30 @@ class _Trainer:
             slices=len(self.examples.all),
             data_sha256=fingerprint(cases),
             torch=str(torch.__version__),
-            processes=team.world,
+            processes=group.world,
         )
 
     def resume(self, record: run.Record, state: dict[str, Any]) -> None:
         self.record, self.losses = record, state["losses"].tolist()
-        self.updater.load_state_dict(state["updater"])
+        self.updater.load_state_dict(state["updater"], record.step)
 
     def train(self, folder: Path, progress: Progress) -> None:
-        recipe, team, model, record = self.recipe, self.team, self.model, self.record
-        network = team.wrap(model.network)
+        recipe, group, model, record = self.recipe, self.group, self.model, self.record
+        network = group.wrap(model.network)
         criterion = Loss(recipe.loss, recipe.ssim_weight, recipe.ssim_on, recipe.mean_weight)
-        criterion.to(team.device)
+        criterion.to(group.device)
         started = time.perf_counter() - record.seconds
         for step in range(record.step, recipe.steps):
             # For dropout.
-            torch.default_generator.manual_seed(hash((recipe.seed, step, team.rank)))
-            if team.device.type == "cuda":
+            torch.default_generator.manual_seed(hash((recipe.seed, step, group.rank)))
+            if group.device.type == "cuda":
                 torch.cuda.manual_seed(torch.initial_seed())
             batch = self.sampler.batch(step, model.spec.channels)
-            low, full = model.normalize(torch.from_numpy(batch).to(team.device))
-            with torch.autocast(team.device.type, torch.bfloat16, recipe.autocast == "bf16"):
+            low, full = model.normalize(torch.from_numpy(batch).to(group.device))
+            with torch.autocast(group.device.type, torch.bfloat16, recipe.autocast == "bf16"):
                 denoised = network(low)
             loss = criterion(denoised.float(), full)
-            self.losses.append(team.mean(loss))
+            self.losses.append(group.mean(loss))
             if not math.isfinite(self.losses[-1]):
                 raise ToolkitError(
                     f"The loss became {self.losses[-1]} at step {step + 1}.\n"
@@ -125,7 +124,7 @@ class _Trainer:
             self.updater.step(loss, step)
             record.step, recent = step + 1, _mean(self.losses[-LOG_STEPS:])
             if self.monitor and record.step % LOG_STEPS == 0:
-                self.monitor.note(record.step, loss=recent, learning_rate=self.updater.rate(step))
+                self.monitor.note(record.step, loss=recent, learning_rate=self.updater.rate)
             if record.step % recipe.check_every == 0 or record.step == recipe.steps:
                 record.seconds = time.perf_counter() - started
                 self._check(folder, batch[:, 0, 0])
@@ -140,9 +139,9 @@ class _Trainer:
         record, psnr_db = self.record, None
         if self.monitor:
             result = Contract(self.updater.result, self.model.spec).eval()
-            psnr_db = self.monitor.validate(result, patch, record.step, self.team.device)
+            psnr_db = self.monitor.validate(result, patch, record.step, self.group.device)
             self.model.train()
-        if (psnr_db := self.team.from_first(psnr_db)) is None:
+        if (psnr_db := self.group.broadcast(psnr_db)) is None:
             self.updater.observe(_mean(self.losses[-self.recipe.check_every :]))
         else:
             record.validation_psnr_db[record.step] = psnr_db

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensorboardX import SummaryWriter
 
-from toolkit.images.cases import Case, centre
+from toolkit.datasets.patients import Case, centre
 from toolkit.networks.contract import Contract
 from toolkit.quality.metrics import ABDOMEN_WINDOW, score
 from toolkit.train.examples import Array, Examples

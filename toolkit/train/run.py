@@ -9,8 +9,8 @@ import torch
 from msgspec.structs import replace
 
 from toolkit.errors import ToolkitError, first_line
-from toolkit.networks import checkpoint
 from toolkit.networks.contract import Contract
+from toolkit.networks.loading import checkpoint
 from toolkit.train.recipe import HU_RANGE, Recipe
 
 CHECKPOINT, RECORD, STATE, CURVES = "model.safetensors", "run.json", "state.pt", "tensorboard"

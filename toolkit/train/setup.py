@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from toolkit import networks
-from toolkit.denoiser import load
+from toolkit.datasets.discovery import find_cases
+from toolkit.datasets.patients import Case
 from toolkit.errors import ToolkitError
 from toolkit.files import PathLike
-from toolkit.images.cases import Case
-from toolkit.images.discovery import find_cases
+from toolkit.inference.denoiser import load
 from toolkit.models import resolve
 from toolkit.networks.contract import Contract, describe
 from toolkit.train.examples import Teacher

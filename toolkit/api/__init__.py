@@ -1,0 +1,1 @@
+"""The functions behind the commands that work on models and files."""

@@ -1,0 +1,81 @@
+"""Where a model is to run, and how to build what that loads: a module, a graph or a plan."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import onnx
+from msgspec.structs import replace
+
+from toolkit import artifacts
+from toolkit.compiler.tensorrt.engine import build_plan
+from toolkit.models import Model
+from toolkit.runtimes import RUNTIMES
+from toolkit.spec import Kind, Shape, Spec
+
+if TYPE_CHECKING:
+    from toolkit.compiler.passes.quantization import QConfig
+
+# Below this, starting each layer on each core costs more than the groups gain.
+MIN_GROUPED_PIXELS = 96 * 96
+
+
+@dataclass(frozen=True)
+class Target:
+    """`runtime` is None where it is not at hand, and `device` too for a file that runs anywhere.
+
+    `for_cpu` allows the rewrites that suit only a CPU. `as_graph` asks for an ONNX graph, even
+    where the runtime would load something else.
+    """
+
+    runtime: str | None
+    device: str | None
+    for_cpu: bool
+    as_graph: bool = False
+
+    @property
+    def program_kind(self) -> Kind:
+        return "onnx" if self.as_graph or not self.runtime else RUNTIMES[self.runtime].loads
+
+    @staticmethod
+    def at(shape: Shape, runtime: str, device: str) -> "Target":
+        return Target(
+            runtime, device, device == "cpu" and shape[2] * shape[3] >= MIN_GROUPED_PIXELS
+        )
+
+
+def build(
+    model: Model, spec: Spec, target: Target, qconfig: "QConfig | None" = None
+) -> tuple[Any, Spec]:
+    """Return a program with the sizes in `spec`, which the caller verifies, and its Spec."""
+    if target.program_kind == "module":
+        module = _module(model, spec, target)
+        return module, module.spec
+    graph = model.content
+    if model.kind == "module":
+        from toolkit.compiler.onnx.tracing import export_graph
+
+        entry = RUNTIMES.get(target.runtime or "")
+        graph, spec = export_graph(
+            model.module,
+            spec,
+            for_cpu=target.for_cpu,
+            for_gpu=target.device == "cuda",
+            few_nodes=target.device == "cuda" and entry is not None and entry.launches_each_node,
+            qconfig=qconfig,
+        )
+    if target.program_kind == "onnx":
+        return graph, spec
+    sha256 = artifacts.graph_sha256(onnx.load_from_string(graph))
+    return build_plan(graph, spec), replace(spec, graph_sha256=sha256)
+
+
+def _module(model: Model, spec: Spec, target: Target) -> Any:
+    """PyTorch has no int8 here, so the Spec tells the whole mix."""
+    from toolkit.compiler.passes.manager import rewrite
+    from toolkit.compiler.passes.quantization import halves
+    from toolkit.networks.contract import Contract
+
+    qconfig = halves(spec.reduction.layers) if spec.reduction else None
+    module = Contract(model.module.network, spec)
+    devices = {"for_cpu": target.for_cpu, "for_gpu": target.device == "cuda"}
+    return rewrite(module, spec.usual_shape, **devices, eager=True, qconfig=qconfig)

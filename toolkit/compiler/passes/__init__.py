@@ -1,0 +1,1 @@
+"""Faster forms of a network, made from a copy. `manager` runs them in order."""

@@ -1,0 +1,1 @@
+"""Forms of convolutions that suit only a CPU."""

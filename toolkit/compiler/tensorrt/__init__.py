@@ -1,0 +1,1 @@
+"""Compiles an ONNX graph into a TensorRT engine."""

@@ -1,0 +1,1 @@
+"""Slices and pairs for training, scoring and calibration."""

@@ -1,1 +1,0 @@
-"""From a model to a verified ONNX file or TensorRT engine."""

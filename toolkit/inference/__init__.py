@@ -1,0 +1,1 @@
+"""The Denoiser: a model on a runtime, for images of any size."""

@@ -1,0 +1,1 @@
+"""Classical methods without weights."""

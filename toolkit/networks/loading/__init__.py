@@ -1,0 +1,1 @@
+"""Reads checkpoints and users' code, and puts a model together from them."""
