@@ -26,8 +26,8 @@ def made(tmp_path_factory):
     noise = np.random.default_rng(0).normal(0, 20, (256, 256))
     pixels = (Phantoms((256, 256)).textured() + noise).astype("i2")
     write_ct(folder / "Zyxwv" / "Qrstu.dcm", pixels, **SECRETS)
-    options = "-o", "r.html", "--json", "r.json", "--repeats", 8, "--data", folder / "Zyxwv"
-    done = cli("report", folder / NAME, *options, cwd=folder)
+    options = "-o", "r.html", "--json", "r.json", "--repeats", 8, "--show-data"
+    done = cli("report", folder / NAME, *options, "--data", folder / "Zyxwv", cwd=folder)
     assert done.returncode == 0, done.stderr
     return folder, json.loads((folder / "r.json").read_text()), done.stdout, pixels
 

@@ -222,11 +222,12 @@ def test_fine_tuning_starts_from_a_model_and_a_student_follows_its_teacher(pairs
 
 def test_clean_pictures_alone_train_a_model_without_a_unit(tmp_path):
     (tmp_path / "pictures").mkdir()
+    (tmp_path / "pictures/held_out.png").touch()
     Image.fromarray(np.tile(np.arange(64, 192, 2, np.uint8), (64, 1))).save(
         tmp_path / "pictures/a.png"
     )
     checkpoint = train(tmp_path / "pictures", "run", 200, "unit = 'none'\nsigma = [20, 30]")
-    rows = toolkit.evaluate(checkpoint, tmp_path / "pictures", sigma=25, runtime="torch")
+    rows = toolkit.evaluate(checkpoint, tmp_path / "pictures/a.png", sigma=25, runtime="torch")
     assert resolve(checkpoint).spec.unit is None and rows[1].gain_db.mean > 3
 
 
@@ -263,6 +264,7 @@ def test_a_name_gives_our_recipe_unless_it_is_a_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_model_matches_its_recipe(name):
-    recipe, spec = read_recipe(RECIPES / f"{name}.toml"), resolve(name).spec
+    spec = resolve(name).spec
+    recipe = read_recipe(RECIPES / f"{name}{'-finish' if spec.unit else ''}.toml")
     assert "L192" in recipe.exclude or recipe.unit == "none"
     assert (recipe.arguments, recipe.range) == (spec.arguments, spec.range)

@@ -1,6 +1,7 @@
 """OpenVINO on the CPU."""
 
 import ctypes
+import gc
 import hashlib
 import io
 import os
@@ -13,7 +14,7 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from toolkit import cache
-from toolkit.errors import ToolkitError, UnavailableError
+from toolkit.errors import ToolkitError
 from toolkit.runtimes import Batch, Runtime
 from toolkit.runtimes.plan import Piece
 from toolkit.runtimes.schedule import Schedule, Step
@@ -40,13 +41,15 @@ class _Process:
 
     def check(self) -> None:
         if self._spoilt:
-            raise UnavailableError(
+            raise ToolkitError(
                 "This process was forked while a denoiser was open, and OpenVINO cannot run in it."
                 '\nClose the denoiser before the fork, or start processes with "spawn".'
             )
 
     def before_fork(self) -> None:
         """The threads end with the last user of the core."""
+        if self.runtimes:
+            gc.collect()  # Tracing leaves cycles, which can hold one that is out of use.
         if not self.runtimes:
             self._core = None
 
