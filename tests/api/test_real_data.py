@@ -60,7 +60,7 @@ def test_int8_keeps_the_default_budget_on_real_scans_that_it_was_not_calibrated_
 
 def test_a_real_series_becomes_a_valid_derived_series(data, tmp_path):
     source, output = data / "ct_series/L109_quarter_dose", tmp_path / "out"
-    done = cli("denoise", source, "-o", output)
+    done = cli("denoise", source, "-o", output, "--model", "ct-fast")
     assert done.returncode == 0, done.stderr
     before, after = toolkit.read(source), toolkit.read(output)
     assert [file.name for file in after.files] == [file.name for file in before.files]
@@ -120,14 +120,33 @@ def assert_no_new_objection(source, output):
         assert objections("dciodvfy", output) <= objections("dciodvfy", source), source.name
 
 
+@pytest.fixture
+def sample(data, tmp_path):
+    """The files of every transfer syntax are one instance, so each is given its own job."""
+
+    def jobs(name):
+        if "syntaxes" not in name:
+            return [(data / name, tmp_path / "out")]
+        for file in (data / name).iterdir():
+            (tmp_path / file.stem).mkdir()
+            shutil.copy(file, tmp_path / file.stem)
+        return [(folder, folder.with_suffix(".out")) for folder in list(tmp_path.iterdir())]
+
+    return jobs
+
+
+def denoised(jobs, **options):
+    for source, output in jobs:
+        yield from written_beside(source, output, toolkit.denoise(source, output, **options))
+
+
 @pytest.mark.filterwarnings("ignore::toolkit.ToolkitWarning")
 @pytest.mark.parametrize("name", CT + OTHERS)
 def test_an_identity_model_returns_identical_pixels_in_valid_files(
-    data, tmp_path, identity, unitless, name
+    sample, identity, unitless, name
 ):
-    options = identity | {"unit": "HU"} if name in CT else unitless("Identity")
-    done = toolkit.denoise(data / name, tmp_path / "out", **options)
-    for source, output in written_beside(data / name, tmp_path / "out", done):
+    options = identity | {"unit": "HU", "rescale": (1, 0)} if name in CT else unitless("Identity")
+    for source, output in denoised(sample(name), **options):
         assert np.array_equal(toolkit.read(output).pixels, toolkit.read(source).pixels)
         assert_no_new_objection(source, output)
         if pydicom.misc.is_dicom(output):
@@ -154,10 +173,9 @@ def test_every_transfer_syntax_gives_the_pixels_of_the_uncompressed_file(data):
 
 @pytest.mark.filterwarnings("ignore::toolkit.ToolkitWarning")
 @pytest.mark.parametrize("name", ["ct_slices", "formats/ct_transfer_syntaxes", "formats/single"])
-def test_a_real_model_keeps_padding_and_wraps_nothing(data, tmp_path, name):
+def test_a_real_model_keeps_padding_and_wraps_nothing(sample, name):
     model = "ct-fast" if name in CT else "general"
-    done = toolkit.denoise(data / name, tmp_path / "out", model=model, runtime="torch")
-    for source, output in written_beside(data / name, tmp_path / "out", done):
+    for source, output in denoised(sample(name), model=model, runtime="torch"):
         before, after = toolkit.read(source).pixels, toolkit.read(output).pixels
         assert np.array_equal(before[before < -1400], after[before < -1400])
         assert 0 < np.abs(after - before).max() < 400

@@ -149,8 +149,8 @@ def test_a_choice_is_cached_by_budget_and_recorded_in_the_series(tiny, tmp_path)
         f"load = lambda hu: toolkit.load({str(tiny)!r}, precision='int8', max_error=hu)\n"
         "assert (d := load(5)).prepare(40, 56).precision == d.spec.precision == 'int8'\n"
         "assert 'torch' not in sys.modules\n"
-        "from toolkit.export import programs\n"
-        "programs.make_program = lambda *arguments: sys.exit(0)\n"
+        "from toolkit.compiler import pipeline\n"
+        "pipeline.make_program = lambda *arguments: sys.exit(0)\n"
         "load(4).prepare(40, 56)\n"
         "sys.exit('It took the mix of another budget.')"
     )

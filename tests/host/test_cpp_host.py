@@ -69,7 +69,7 @@ def host(checked, tmp_path):
 def export_own(user_models, tmp_path_factory):
     def export(name, range):
         path = tmp_path_factory.mktemp("own") / f"{name}.onnx"
-        return toolkit.export_model(f"{user_models}:{name}", path, range=range).path
+        return toolkit.export_model(f"{user_models}:{name}", path, range=range, clamp=range).path
 
     return export
 

@@ -20,7 +20,7 @@ def test_the_wheel_holds_only_the_package_and_exports_outside_the_checkout(tmp_p
     for folder, home in (("train", "train/recipes"), ("benchmarks/suites", "bench/suites")):
         files = [file.relative_to(ROOT / folder) for file in (ROOT / folder).rglob("*.toml")]
         assert files and {f"toolkit/{home}/{file}" for file in files} <= names
-    assert {"toolkit/bench/report/page.html", "toolkit/bench/report/viewer.js"} <= names
+    assert {"toolkit/reporting/page.html", "toolkit/reporting/viewer.js"} <= names
     # A bare install has none of the extras.
     code = (
         "import sys\n"

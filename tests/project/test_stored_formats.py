@@ -1,5 +1,6 @@
 """Files in each released format, from a tiny random network. Never rewrite them."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -34,3 +35,11 @@ def test_a_stored_sidecars_probe_still_fits_its_model():
     parity.check_probe("the model", denoise, spec.engine.probe, spec)
     with pytest.raises(toolkit.VerificationError):
         parity.check_probe("the model", lambda batch: denoise(batch) + 0.1, spec.engine.probe, spec)
+
+
+def test_a_run_that_was_stopped_under_an_earlier_default_range_resumes(tmp_path):
+    run, steps = shutil.copytree(STORED / "stopped-run", tmp_path / "run"), []
+    model = toolkit.train_model(
+        run / "recipe.toml", run / "a.npz", run, progress=lambda _, step, __: steps.append(step)
+    )
+    assert steps == [4, 5, 6] and toolkit.load(model).spec.range == (-1400, 3071)
