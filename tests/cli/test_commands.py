@@ -71,7 +71,7 @@ def test_help_models_and_the_import_leave_torch_alone():
         "    app(words, standalone_mode=False)\n"
         "assert 'torch' not in sys.modules"
     )
-    assert "ct-dfds" in shown and "-1024 to 3071 HU" in shown
+    assert "ct-dfds" in shown and "-1400 to 3071 HU" in shown
 
 
 def test_doctor_covers_every_runtime():
