@@ -16,11 +16,11 @@ from toolkit.spec import FLOOR_HU
 # Fewer distinct values than this make a mask, unless they are counts of photons.
 FEWEST_LEVELS = 12
 # Labels have at most this share of pixels without an equal neighbour, among those at an edge.
-# Even blurred pictures of 8 bits have twice as many.
+# Even blurred pictures of 8 bits have nearly twice as many.
 LONE_SHARE = 0.03
 # So many pixels at an edge are enough to tell that.
 ENOUGH_EDGES = 2**16
-# What lies between these HU: padding, nothing, air, lung, fat and soft tissue, and bone.
+# The limits of six classes: padding, air, lung, values that few tissues have, soft tissue, bone.
 CLASSES_HU = (-np.inf, -1023.5, -900, -500, -180, 130, np.inf)
 SAMPLED_EVERY = 4
 LABELS = "a mask or labels, not a picture"

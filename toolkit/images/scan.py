@@ -186,8 +186,8 @@ def check_same_format(source: Path, output: Path, *, or_folder: bool = True) -> 
 
     def promise(path: Path) -> object:
         name = path.name.lower()
-        header = name.removesuffix(".gz").endswith(".hdr")
-        return _format_of(path), header, *map(name.endswith, (".gz", ".png", ".bmp", ".mgz"))
+        is_hdr = name.removesuffix(".gz").endswith(".hdr")
+        return _format_of(path), is_hdr, *map(name.endswith, (".gz", ".png", ".bmp", ".mgz"))
 
     def is_dicom() -> bool:
         with source.open("rb") as file:
