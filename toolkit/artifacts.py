@@ -7,11 +7,40 @@ from pathlib import Path
 import onnx
 import safetensors
 from google.protobuf.message import DecodeError
+from msgspec import Struct
 from msgspec.structs import replace
 
 from toolkit import __version__
 from toolkit.errors import ToolkitError, first_line
 from toolkit.spec import METADATA_KEY, Spec
+
+SWIN_KEY = "toolkit.swin"
+SWIN_WEIGHTS = (
+    "q",
+    "q_bias",
+    "k",
+    "v",
+    "position",
+    "proj",
+    "proj_bias",
+    "fc1",
+    "fc1_bias",
+    "fc2",
+    "fc2_bias",
+)
+
+
+class SwinMark(Struct, frozen=True):
+    """In the metadata of an Identity node, under SWIN_KEY: its input is the result of Swin blocks.
+
+    `inputs` names the map that they take, and then each block's SWIN_WEIGHTS, with the norms folded
+    in. A matrix is (inputs, outputs).
+    """
+
+    inputs: list[str]
+    window: int
+    shifts: list[int]
+    eps: list[float]
 
 
 def checkpoint_spec(path: Path) -> Spec | None:
@@ -48,6 +77,20 @@ def onnx_spec(content: bytes, origin: object) -> Spec:
     if spec.graph_sha256 != graph_sha256(model):
         raise ToolkitError(f"{origin} has been changed or damaged since it was verified.\n{again}")
     return spec
+
+
+def with_weights(path: Path) -> bytes:
+    """A shipped graph, with the tensors put back that it shares with the checkpoint beside it."""
+    model = onnx.load_from_string(path.read_bytes())
+    checkpoint = path.with_suffix(".safetensors").read_bytes()
+    # onnx's own loader refuses the hard links that some installers make.
+    for tensor in model.graph.initializer:
+        if place := {entry.key: entry.value for entry in tensor.external_data}:
+            start = int(place["offset"])
+            tensor.raw_data = checkpoint[start : start + int(place["length"])]
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    return model.SerializeToString()
 
 
 def sidecar(engine: Path) -> Path:

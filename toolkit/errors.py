@@ -21,6 +21,10 @@ class UnavailableError(ToolkitError):
     """A device or an optional package is missing on this machine."""
 
 
+class NotCovered(UnavailableError):
+    """A graph holds something that the native compiler has no kernel for."""
+
+
 class IncompleteError(ToolkitError):
     """Some series failed. `result` says which, and what was written."""
 

@@ -138,6 +138,26 @@ def shipped_twin(spec: Spec) -> str | None:
     return next((each.name for each in same), None)
 
 
+def is_shipped(model: Model) -> bool:
+    return (
+        model.kind == "module" and model.name in SHIPPED and model.spec == _shipped_spec(model.name)
+    )
+
+
+def shipped_graph(model: Model) -> Model | None:
+    """A shipped model as it was exported and verified for any size, which needs no torch."""
+    if not is_shipped(model):
+        return None
+    content = artifacts.with_weights(path := WEIGHTS / f"{model.name}.onnx")
+    spec = artifacts.onnx_spec(content, path)
+    current = spec.weights_sha256 == model.spec.weights_sha256
+    return Model(model.name, "onnx", spec, None, content) if current else None
+
+
+def _shipped_spec(name: str) -> Spec | None:
+    return artifacts.checkpoint_spec(WEIGHTS / f"{name}.safetensors")
+
+
 def file_of(model: Source, options: Options) -> Path | None:
     """The file that holds its weights."""
     if not _describes_itself(model):

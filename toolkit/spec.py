@@ -26,7 +26,7 @@ PADDING_BELOW_HU = -1400
 FLOOR_HU = -1024
 """Most scanners clip their noise here. Some, such as Canon's, do not."""
 GROUPS = "cache-sized groups"
-"""The rewrite that puts layers in Loops, which suits only a CPU."""
+"""The rewrite that puts work in a Loop, which suits only a CPU."""
 UNSIGNED = "unsigned int8"
 """The rewrite that gives inputs without a sign one more bit, which TensorRT does not take."""
 
@@ -34,9 +34,9 @@ Size = tuple[int, int]
 Shape = tuple[int, int, int, int]
 """Batch, channels, height, width."""
 
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
+Precision = Literal["fp32", "int16", "fp16", "bf16", "int8"]
 HALVES: tuple[Precision, ...] = ("fp16", "bf16")
-Kind = Literal["module", "baseline", "onnx", "engine"]
+Kind = Literal["module", "baseline", "onnx", "engine", "native"]
 Against = Literal["pytorch", "onnx"]
 
 

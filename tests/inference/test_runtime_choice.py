@@ -7,7 +7,7 @@ from fake_gpu import FakeGpu
 from helpers import max_error, reference, save_checkpoint, tiny_network
 from toolkit import ToolkitWarning, VerificationError
 from toolkit.compiler import backends
-from toolkit.inference import runtime_choice
+from toolkit.inference import gpu_choice
 from toolkit.kernels.triton import support
 from toolkit.simulation.scenes import phantom
 
@@ -31,7 +31,7 @@ def gpu(monkeypatch, tmp_path, tiny):
     monkeypatch.setenv("TOOLKIT_CACHE", str(tmp_path))
     monkeypatch.setattr(support, "OLDEST_CAPABILITY", 9.0)
     monkeypatch.setattr(backends, "build_plan", lambda graph, spec: graph)
-    monkeypatch.setattr(runtime_choice, "median_times", lambda runs, batch: gpu.times.pop())
+    monkeypatch.setattr(gpu_choice, "median_times", lambda runs, batch: gpu.times.pop())
     return gpu
 
 
@@ -48,7 +48,7 @@ def test_the_fastest_runtime_is_kept_until_a_library_changes(gpu, tiny, monkeypa
     gpu.times = [[1, 2]]
     assert chosen(tiny) == "torch" and not gpu.engines
     assert chosen(tiny, runtime="tensorrt") == "tensorrt" and gpu.times
-    monkeypatch.setattr(runtime_choice, "_installed", lambda: [("tensorrt", "99")])
+    monkeypatch.setattr(gpu_choice, "_installed", lambda: [("tensorrt", "99")])
     assert chosen(tiny) == "tensorrt"
 
 

@@ -27,7 +27,7 @@ from toolkit.jobs.task import Outcome, Step
 from toolkit.models import Model, Source, anchored, own_code, resolve
 from toolkit.networks import BASELINES
 from toolkit.networks.loading.options import Options
-from toolkit.runtimes import able
+from toolkit.runtimes import NATIVE, PORTABLE, able
 from toolkit.runtimes.threads import check_threads
 from toolkit.spec import PADDING_BELOW_HU, Size, Spec
 from toolkit.validation.limits import Request, limits
@@ -164,9 +164,11 @@ class _Denoising:
             key = model.name, self._takes_any_size(model, stack)
             if key not in denoisers:
                 try:
-                    model = any_size(model, progress) if key[1] else model
+                    runtime = self.runtime
+                    if key[1]:
+                        model, runtime = any_size(model, progress), runtime or PORTABLE
                     denoisers[key] = Denoiser(
-                        model, self.runtime, self.device, progress, self.request, self.threads
+                        model, runtime, self.device, progress, self.request, self.threads
                     )
                 except ToolkitError as error:
                     # It would meet every series, so it must not pass for the fault of one.
@@ -178,7 +180,10 @@ class _Denoising:
     def _takes_any_size(self, model: Model, stack: Stack) -> bool:
         """In a folder of radiographs each has its own size, and would wait for its own graph."""
         pixels = sum(math.prod(size) * count for size, count in stack.runs)
-        usual = self.runtime in (None, *able("onnx", "cpu")) and self.device in (None, "cpu")
+        usual = self.runtime in {None, *able("onnx", "cpu")} - {NATIVE} and self.device in (
+            None,
+            "cpu",
+        )
         built_in = model.kind == "module" and model.fingerprint and model.spec.size is None
         many = len(self.sizes[model.name]) > FEW_SIZES
         return bool(

@@ -13,7 +13,16 @@ from toolkit.kernels.triton import support
 from toolkit.runtimes import nvidia
 from toolkit.runtimes.threads import thread_count
 
-PACKAGES = ("torch", "onnx", "onnxscript", "onnxruntime-gpu", "triton", "cuda-bindings", "pydicom")
+PACKAGES = (
+    "llvmlite",
+    "torch",
+    "onnx",
+    "onnxscript",
+    "onnxruntime-gpu",
+    "triton",
+    "cuda-bindings",
+    "pydicom",
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,8 @@ def check_runtime(name: str, device: str) -> Check:
 
 def describe() -> Environment:
     """The facts that a benchmark records. They hold no path and no host name."""
-    names = dict.fromkeys([*reversed(runtimes.RUNTIMES), *PACKAGES])
+    libraries = (name for name in reversed(runtimes.RUNTIMES) if name != runtimes.NATIVE)
+    names = dict.fromkeys([*libraries, *PACKAGES])
     packages = {n: found.version for n in names for found in metadata.distributions(name=n)}
     checks = [check_runtime(n, d) for n, entry in runtimes.RUNTIMES.items() for d in entry.devices]
     system = f"{platform.system()} {platform.machine()}"

@@ -53,12 +53,17 @@ def export_model(
     """Export `model` to `output`, an `.onnx` or `.engine` file; by default `<model>.onnx`.
 
     `res` fixes the size, and the batch at 1 unless given, which allows the exact rewrites. With
-    `device="cpu"` those that suit only a CPU apply too. `precision` and `max_error` are as for
-    `load`. `data` adds slices to verify on, and others to calibrate a reduced precision on.
-    A `lean` engine also runs on TensorRT's lean runtime.
+    `device="cpu"` those that suit only a CPU apply too. `precision` is fp32 unless given, and
+    `max_error` is as for `load`. `data` adds slices to verify on, and others to calibrate a reduced
+    precision on. A `lean` engine also runs on TensorRT's lean runtime.
     """
     request = Request(precision, max_error)
     runtimes.check_device(device)
+    if precision == "int16":
+        raise ToolkitError(
+            "int16 is the arithmetic of native code, and no file holds it.\n"
+            "Export in fp32, and run that file with --precision int16."
+        )
     if isinstance(model, str) and model in BASELINES:
         raise ToolkitError(
             f"{model} cannot be exported: it searches each image for similar patches or sparse "
@@ -161,10 +166,8 @@ def _target(
         return Target(runtime, "cuda", for_cpu=False, as_graph=True)
     if device is None and not auto:
         return Target(None, None, for_cpu=False)
-    runtime, _ = runtimes.choose("module", None, "cpu")
+    runtime, _ = runtimes.choose("module", runtimes.PORTABLE, "cpu")
     request.check_runs(runtime, "cpu")
-    if device is None and spec.size is not None:
-        return Target.at(spec.usual_shape, runtime, "cpu")
     return Target(runtime, "cpu", for_cpu=spec.size is not None)
 
 

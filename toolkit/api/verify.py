@@ -8,8 +8,9 @@ from toolkit.compiler.runners import cpu_runners, reference_of
 from toolkit.errors import Progress, ToolkitError, silent
 from toolkit.files import PathLike
 from toolkit.inference.denoiser import Denoiser
-from toolkit.models import Model, Source, resolve
+from toolkit.models import Model, Source, resolve, shipped_graph
 from toolkit.networks.loading.options import Options
+from toolkit.runtimes import PORTABLE
 from toolkit.spec import Verification
 from toolkit.validation import parity
 from toolkit.validation.inputs import Slices, read_slices, verification_cases
@@ -50,6 +51,8 @@ def check_comparable(exported: Model, original: Model) -> None:
 
 def any_size(model: Model, progress: Progress) -> Model:
     """`model` as one verified graph for every size. It is slower than one made for a size."""
+    if (shipped := shipped_graph(model)) is not None:
+        return shipped
     target = Target(None, None, for_cpu=False)
     name = pipeline.entry_name(model, target, Request(), "any size")
     if (entry := pipeline.recall(name, model, target)) is None:
@@ -77,5 +80,5 @@ def check(exported: Model, original: Model, slices: Slices, progress: Progress) 
 def reference(original: Model) -> parity.Reference:
     if original.kind == "onnx" and original.spec.precision == "fp32":
         # It checks the size and fills up a fixed batch.
-        return parity.Reference(Denoiser(original), "onnx")
+        return parity.Reference(Denoiser(original, PORTABLE), "onnx")
     return reference_of(original)

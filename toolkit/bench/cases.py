@@ -8,13 +8,14 @@ from toolkit import runtimes
 from toolkit.bench.results import Case
 from toolkit.errors import ToolkitError
 from toolkit.models import Model
+from toolkit.runtimes import NATIVE
 from toolkit.validation.limits import Request
 
 
 def list_cases(
     model: Model, requests: Sequence[Request], devices: Sequence[str], only: str | None
 ) -> list[Case]:
-    """Plain and ours for each runtime, and `requests` on the best for the CPU and all for the GPU.
+    """Plain and ours for each runtime, and `requests` on each that could be the fastest in them.
 
     An exported file has only its own form. `only` names the one runtime to keep.
     """
@@ -30,12 +31,20 @@ def list_cases(
                 continue
             ours = _case(model, runtime, device, Request())
             if model.kind == "module":
-                cases += _baselines(ours)
+                cases += [] if runtime == NATIVE else _baselines(ours)
                 working += [runtime] if ours.status == "ok" else []
             cases.append(ours)
+        if NATIVE in working:
+            working.remove(NATIVE)
+            # The first is its default.
+            own = [each for each in requests if each.precision in ("int16", "auto") or not working]
+            cases += [_case(model, NATIVE, device, each) for each in (Request("int16"), *own)]
+            others = [each for each in requests if each.precision != "int16"]
+        else:
+            others = list(requests)
         for runtime in working[-1:] if device == "cpu" else working:
-            cases += [_case(model, runtime, device, request) for request in requests]
-    return cases
+            cases += [_case(model, runtime, device, request) for request in others]
+    return list(dict.fromkeys(cases))
 
 
 def with_speedups(cases: list[Case]) -> list[Case]:
@@ -77,12 +86,13 @@ def _baselines(ours: Case) -> list[Case]:
 
 
 def _case(model: Model, runtime: str, device: str, request: Request) -> Case:
+    budget = request.budget(model.spec).rms if request.reduces else None
     case = Case(
         runtime=runtime,
         device=device,
         variant="ours",
         precision=request.precision or model.spec.precision,
-        max_error=request.budget(model.spec).rms if request.reduces else None,
+        max_error=request.max_error if request.precision == "int16" else budget,
     )
     try:
         runtimes.backend(runtime).check(device)

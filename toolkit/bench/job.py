@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from toolkit.compiler.backends import Target
 from toolkit.compiler.pipeline import make_for_shape
 from toolkit.compiler.tensorrt.engine import build_plan
-from toolkit.errors import Progress
+from toolkit.errors import NotCovered, Progress, VerificationError, first_line
 from toolkit.inference.denoiser import Denoiser
 from toolkit.models import Model, resolve
+from toolkit.runtimes import NATIVE
 from toolkit.spec import Shape, Spec
 from toolkit.validation.limits import Request
 
@@ -39,7 +40,8 @@ class Job(Struct, frozen=True, kw_only=True):
 
     @property
     def request(self) -> Request:
-        return Request(self.precision, self.max_error) if self.max_error else Request()
+        stated = self.max_error or self.runtime == NATIVE
+        return Request(self.precision, self.max_error) if stated else Request()
 
     def resolve(self) -> Model:
         model = resolve(self.model, pickle.loads(self.options), allow_untrained=True)
@@ -57,12 +59,24 @@ class Timing(Struct, frozen=True):
     context_mib: float | None = None
 
 
-def prepare(job: Job, model: Model, progress: Progress) -> Spec:
-    """Do the slow work, so that the timed process holds only what running needs."""
+def prepare(job: Job, model: Model, progress: Progress) -> Spec | str:
+    """Do the slow work, so that the timed process holds only what running needs.
+
+    Return the Spec of what will run, or why native code declines, which is no failure.
+    """
+    try:
+        return _prepare(job, model, progress)
+    except (NotCovered, VerificationError) as error:
+        if isinstance(error, NotCovered) or (job.precision, job.max_error) == ("int16", None):
+            return first_line(error)
+        raise
+
+
+def _prepare(job: Job, model: Model, progress: Progress) -> Spec:
     if job.program is None:
         denoiser = Denoiser(model, job.runtime, job.device, progress, job.request)
         return denoiser.prepare(*job.shape[2:])
-    target = Target.at(job.shape, job.runtime, job.device)
+    target = Target.at(job.runtime, job.device)
     if job.plain:
         from toolkit.bench import plain
         from toolkit.compiler.onnx.tracing import trace

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -18,10 +18,8 @@ from toolkit.bench.job import Job, Timing, prepare
 from toolkit.bench.results import Case
 from toolkit.errors import Progress, ToolkitError, first_line
 from toolkit.models import Model
-from toolkit.runtimes import RUNTIMES
+from toolkit.runtimes import NATIVE, RUNTIMES
 from toolkit.spec import Spec
-
-T = TypeVar("T")
 
 
 class Runner:
@@ -41,7 +39,7 @@ class Runner:
         self.model, self.template, self.accuracy = model, template, accuracy
         self.folder, self.deadline, self.progress = Path(template.folder), deadline, progress
         np.save(self.folder / "input.npy", accuracy.inputs)
-        self.programs: dict[object, tuple[str | None, Spec]] = {}
+        self.programs: dict[object, tuple[str | None, Spec | str]] = {}
         self.stop: float | None = None
 
     def run(self, cases: list[Case], processes: int) -> list[Case]:
@@ -53,19 +51,22 @@ class Runner:
         queue = list(timings) * processes
         for done, case in enumerate(queue):
             self.progress(f"{self.model.name}: {case.path} on {case.runtime}", done, len(queue))
-            if results[case].status == "failed":
+            if results[case].status != "ok":
                 continue
             if self.deadline is not None:
                 self.stop = (time.monotonic() + self.deadline) / 2
             try:
-                job = self._prepared(case)
+                if isinstance(job := self._prepared(case), str):
+                    results[case] = replace(case, status="not run", reason=job)
+                    continue
                 timings[case].append(self._in_process("time", job, Timing))
                 results[case] = self._summarise(case, job.spec, timings[case])
             except ToolkitError as error:
                 results[case] = replace(case, status="failed", reason=first_line(error))
         return with_speedups(list(results.values()))
 
-    def _prepared(self, case: Case) -> Job:
+    def _prepared(self, case: Case) -> Job | str:
+        """The job, or why there is none."""
         job = replace(
             self.template,
             runtime=case.runtime,
@@ -76,23 +77,25 @@ class Runner:
             max_error=case.max_error,
         )
         as_given = RUNTIMES[job.runtime].loads == "module" or self.model.kind != "module"
+        native = job.runtime == NATIVE
+        as_given &= not native
         if as_given and (job.plain or (self.model.kind != "module" and job.device == "cpu")):
             return job
         # The CPU's runtimes share their graphs. Plain bf16 is a setting, on the fp32 graph.
-        owner = job.runtime if as_given or job.device == "cuda" else None
+        owner = job.runtime if as_given or native or job.device == "cuda" else None
         key = (owner, job.device, job.plain, job.precision == "fp16", job.request)
         if key not in self.programs:
             file = None if as_given else str(self.folder / f"program-{len(self.programs)}")
             job = replace(job, program=file)
             # A fault on a GPU spoils its whole process, and only a process can be stopped.
             if job.device == "cuda" or self.deadline is not None:
-                self.programs[key] = file, self._in_process("prepare", job, Spec)
+                self.programs[key] = file, self._in_process("prepare", job, Spec | str)
             else:
                 self.programs[key] = file, prepare(job, self.model, self.progress)
         file, spec = self.programs[key]
-        return replace(job, program=file, spec=spec)
+        return spec if isinstance(spec, str) else replace(job, program=file, spec=spec)
 
-    def _in_process(self, task: str, job: Job, result: type[T]) -> T:
+    def _in_process(self, task: str, job: Job, result: Any) -> Any:
         job_file = self.folder / "job.json"
         job_file.write_bytes(msgspec.json.encode(job))
         command = [sys.executable, "-P", "-m", "toolkit.bench.worker", task, str(job_file)]

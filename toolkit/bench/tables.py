@@ -242,6 +242,10 @@ def _model_notes(model: ModelResult) -> Iterator[str]:
 def _absent(cases: list[Case]) -> list[str]:
     lines = []
     for case in (case for case in cases if case.status != "ok"):
-        which = f", {case.path}" if case.status == "failed" or case.max_error else ""
+        which = (
+            f", {case.path}"
+            if case.status == "failed" or case.max_error or case.precision == "int16"
+            else ""
+        )
         lines.append(f"{case.runtime} {case.device}{which}: {case.status}. {case.reason}")
     return list(dict.fromkeys(lines))

@@ -35,7 +35,10 @@ MAX_ERROR_HELP = (
 )
 Precision = Annotated[
     Literal["fp32", "fp16", "bf16", "int8", "auto"] | None,
-    typer.Option(help=f"By default fp32, or an exported file's own. {PRECISION_HELP}"),
+    typer.Option(
+        help="By default fp32 or an exported file's own. Native code runs a model in int16 if "
+        f"that is within 0.25 HU. {PRECISION_HELP}"
+    ),
 ]
 MaxError = Annotated[float | None, typer.Option(metavar="HU", help=MAX_ERROR_HELP)]
 Data = Annotated[

@@ -76,7 +76,7 @@ def show_reduction(spec: Spec, *, layers: bool) -> None:
             f"Budget: {spec.amount(budget.rms)} RMS, {budget.max:.3g} at any pixel, "
             f"{budget.bias:.3g} bias."
         )
-    if reduction.trials:
+    if reduction.timed_on:
         say(f"Timed on {reduction.timed_on}:")
     for trial in reduction.trials:
         time = "not timed" if trial.latency_ms is None else f"{trial.latency_ms:.3g} ms"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import onnx
 from msgspec.structs import replace
@@ -10,13 +11,13 @@ from toolkit import artifacts
 from toolkit.compiler.tensorrt.engine import build_plan
 from toolkit.models import Model
 from toolkit.runtimes import RUNTIMES
-from toolkit.spec import Kind, Shape, Spec
+from toolkit.spec import Kind, Spec
 
 if TYPE_CHECKING:
     from toolkit.compiler.passes.quantization import QConfig
 
-# Below this, starting each layer on each core costs more than the groups gain.
-MIN_GROUPED_PIXELS = 96 * 96
+# The latest graph of each module. Tracing is slow, and a second runtime may ask for the same.
+_traced: WeakKeyDictionary[object, tuple[object, tuple[bytes, Spec]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,8 @@ class Target:
         return "onnx" if self.as_graph or not self.runtime else RUNTIMES[self.runtime].loads
 
     @staticmethod
-    def at(shape: Shape, runtime: str, device: str) -> "Target":
-        return Target(
-            runtime, device, device == "cpu" and shape[2] * shape[3] >= MIN_GROUPED_PIXELS
-        )
+    def at(runtime: str, device: str) -> "Target":
+        return Target(runtime, device, device == "cpu")
 
 
 def build(
@@ -52,10 +51,22 @@ def build(
         return module, module.spec
     graph = model.content
     if model.kind == "module":
-        from toolkit.compiler.onnx.tracing import export_graph
+        graph, spec = _graph(model, spec, target, qconfig)
+    if target.program_kind == "onnx":
+        return graph, spec
+    sha256 = artifacts.graph_sha256(onnx.load_from_string(graph))
+    return build_plan(graph, spec), replace(spec, graph_sha256=sha256)
 
+
+def _graph(
+    model: Model, spec: Spec, target: Target, qconfig: "QConfig | None"
+) -> tuple[bytes, Spec]:
+    from toolkit.compiler.onnx.tracing import export_graph
+
+    asked, made = _traced.get(model.module, (None, None))
+    if made is None or qconfig or asked != (spec, target):
         entry = RUNTIMES.get(target.runtime or "")
-        graph, spec = export_graph(
+        made = export_graph(
             model.module,
             spec,
             for_cpu=target.for_cpu,
@@ -63,10 +74,9 @@ def build(
             few_nodes=target.device == "cuda" and entry is not None and entry.launches_each_node,
             qconfig=qconfig,
         )
-    if target.program_kind == "onnx":
-        return graph, spec
-    sha256 = artifacts.graph_sha256(onnx.load_from_string(graph))
-    return build_plan(graph, spec), replace(spec, graph_sha256=sha256)
+        if not qconfig:
+            _traced[model.module] = (spec, target), made
+    return made
 
 
 def _module(model: Model, spec: Spec, target: Target) -> Any:

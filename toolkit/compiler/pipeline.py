@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from toolkit import cache, runtimes
 from toolkit.compiler.backends import Target, build
+from toolkit.compiler.precision.native import compile_verified
 from toolkit.errors import Progress
 from toolkit.kernels.triton import support
 from toolkit.models import Model
+from toolkit.runtimes.threads import thread_count
 from toolkit.spec import Shape, Spec
 from toolkit.validation.inputs import Slices
 from toolkit.validation.limits import Request
@@ -38,7 +40,12 @@ def make_for_shape(
 def make_program(
     model: Model, spec: Spec, target: Target, request: Request, slices: Slices, progress: Progress
 ) -> tuple[Any, Spec]:
-    """Return a program with the sizes in `spec`, which the caller verifies, and its Spec."""
+    """Return a program with the sizes in `spec`, and its Spec.
+
+    Native code comes verified, and the caller verifies any other program.
+    """
+    if target.program_kind == "native":
+        return compile_verified(model, spec, request)
     # On a GPU, PyTorch has the kernels to try in fp32 too.
     may_fuse = (target.program_kind, target.device) == ("module", "cuda")
     if model.kind != "module" or not (request.reduces or may_fuse):
@@ -68,6 +75,9 @@ def entry_name(model: Model, target: Target, request: Request, *details: object)
     )
     machine = runtimes.backend(runtime).check(device or "cpu")
     wish = (request.precision, request.budget(model.spec)) if request.reduces else None
+    if target.program_kind == "native":
+        # Its schedule is for so many threads, and its default is not fp32.
+        details += (thread_count(), request.precision)
     return cache.key(model.fingerprint, target, wish, machine, versions, details, code=CODE)
 
 

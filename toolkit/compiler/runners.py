@@ -43,7 +43,7 @@ def cpu_runners(graph: bytes, spec: Spec) -> dict[str, parity.Run]:
         from toolkit.compiler.onnx.emulation import simulated
 
         runners[SIMULATION] = graph_runner(simulated(graph), spec, runtimes.PORTABLE)
-    for runtime in runtimes.RUNTIMES:
+    for runtime in (name for name, entry in runtimes.RUNTIMES.items() if entry.loads == "onnx"):
         try:
             runtimes.choose("onnx", runtime, "cpu")
             runtimes.check_computes(runtime, "cpu", spec.precisions)
@@ -73,7 +73,9 @@ def program_runner(program: Program, spec: Spec, runtime: str, device: str) -> p
     return run
 
 
-def median_times(runs: Sequence[parity.Run], batch: Batch) -> list[float]:
+def median_times(
+    runs: Sequence[parity.Run], batch: Batch, fewest: int = FEWEST_ROUNDS
+) -> list[float]:
     """Milliseconds per image. The runs take turns, so a slow spell falls on all alike."""
     begun = time.perf_counter()
     times: list[list[float]] = [[] for _ in runs]
@@ -82,7 +84,7 @@ def median_times(runs: Sequence[parity.Run], batch: Batch) -> list[float]:
             start = time.perf_counter()
             run(batch)
             taken.append(time.perf_counter() - start)
-        if rounds >= FEWEST_ROUNDS and time.perf_counter() - begun > TIMING_SECONDS:
+        if rounds >= fewest and time.perf_counter() - begun > TIMING_SECONDS:
             break
     # The first round may have loaded the graph.
     return [statistics.median(taken[1:]) * 1000 / len(batch) for taken in times]

@@ -20,7 +20,7 @@ from toolkit.errors import Progress, ToolkitError, ToolkitWarning, silent
 from toolkit.gpu import arrays
 from toolkit.gpu.driver import Cuda
 from toolkit.gpu.pipeline import IN_FLIGHT, Pipeline
-from toolkit.inference import first_use, preflight, runtime_choice, tiling
+from toolkit.inference import cpu_choice, first_use, gpu_choice, preflight, tiling
 from toolkit.inference.workers import submit_side_by_side, worker_count
 from toolkit.models import Model, Source, rebuild_step, resolve
 from toolkit.networks.loading.options import Options
@@ -51,9 +51,10 @@ def load(
 ) -> "Denoiser":
     """Load `model` on the fastest runtime for `device`: the CPU, unless it is an engine.
 
-    `precision` is fp32 unless asked for, or an exported file's own. A reduced one stays within
-    `max_error`, the RMS in the model's unit, of the original module. `threads` are those that it
-    uses on a CPU, by default one for each core that this process may have.
+    Unless asked for, `precision` is an exported file's own, or int16 where native code passes
+    verification in it, or fp32. A reduced one stays within `max_error`, the RMS in the model's
+    unit, of the original module. `threads` are those that it uses on a CPU, by default one for
+    each core that this process may have.
     """
     request = Request(precision, max_error)
     return Denoiser(resolve(model, options), runtime, device, progress, request, threads)
@@ -83,13 +84,19 @@ class Denoiser:
         if engine is not None and device != "cpu":
             tensorrt.check_engine(engine, model.name, partial(rebuild_step, model.spec, model.name))
         self.runtime, self.device = runtimes.choose(model.kind, runtime, device)
+        if runtime is None and self.device == "cuda":
+            self._chooses = model.kind != "engine"
+        else:
+            self._chooses = runtime is None and cpu_choice.has_a_choice(model, request)
+            if runtime is None and not self._chooses and model.kind in ("module", "onnx"):
+                only = runtimes.NATIVE if request.precision == "int16" else runtimes.PORTABLE
+                self.runtime, _ = runtimes.choose(model.kind, only, "cpu")
         preflight.check_request(model, request, self.runtime, self.device)
         preflight.check_weights(model)
-        self._chooses = runtime is None and self.device == "cuda" and model.kind != "engine"
         self._model: Model | None = model
         self._progress = progress
         self.seam = 0.0
-        self._loaded: dict[tuple[Shape, int], tuple[str, runtime_choice.Started]] = {}
+        self._loaded: dict[tuple[Shape, int], tuple[str, first_use.Started]] = {}
         self._enqueued_on: Pipeline | None = None
         # Later sizes go to this GPU too, whichever thread asks for them.
         self._on_device = Cuda().current if self.device == "cuda" else nullcontext
@@ -295,7 +302,8 @@ class Denoiser:
         """The shape of a batch, the number of workers, and the tiles if there are any."""
         parts = tiling.plan(self.spec, height, width, self.name)
         shape = self._batch_shape(*(parts.size if parts else (height, width)))
-        if self.device != "cpu" or runtimes.RUNTIMES[self.runtime].loads != "onnx":
+        on_graph = self._chooses or runtimes.RUNTIMES[self.runtime].loads == "onnx"
+        if self.device != "cpu" or not on_graph:
             return shape, 1, parts
         batches = count * (len(parts) if parts else 1) // shape[0]
         with using(self._threads):
@@ -317,9 +325,11 @@ class Denoiser:
             self.spec = replace(self.spec, precision=chosen.precision, reduction=chosen.reduction)
         return loaded, chosen
 
-    def _load(self, model: Model, shape: Shape, workers: int) -> tuple[str, runtime_choice.Started]:
+    def _load(self, model: Model, shape: Shape, workers: int) -> tuple[str, first_use.Started]:
+        if self._chooses and self.device == "cpu":
+            return cpu_choice.start(model, shape, workers, self._request, self._progress)
         if self._chooses:
-            return runtime_choice.start(model, shape, self._request, self._progress)
-        target = Target.at(shape, self.runtime, self.device)
+            return gpu_choice.start(model, shape, self._request, self._progress)
+        target = Target.at(self.runtime, self.device)
         started = first_use.start(model, shape, workers, target, self._request, self._progress)
         return self.runtime, started

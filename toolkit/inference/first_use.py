@@ -13,15 +13,22 @@ from toolkit.spec import Shape, Spec
 from toolkit.validation import parity
 from toolkit.validation.limits import Request
 
+Started = tuple[list[Runtime], Spec]
+
 
 def start(
     model: Model, shape: Shape, workers: int, target: Target, request: Request, progress: Progress
-) -> tuple[list[Runtime], Spec]:
-    """Return a runtime for each worker, and the Spec of what they run."""
+) -> Started:
+    """Return a runtime for each worker, and the Spec of what they run.
+
+    Native code keeps all cores busy by itself, so it has one worker.
+    """
     runtime, device = target.runtime, target.device
     assert runtime is not None and device is not None
+    native = target.program_kind == "native"
+    workers = 1 if native else workers
 
-    def load(program: Program, spec: Spec) -> tuple[list[Runtime], Spec]:
+    def load(program: Program, spec: Spec) -> Started:
         backend = runtimes.backend(runtime)
         return [backend.start(program, spec, shape, device, workers) for _ in range(workers)], spec
 
@@ -38,7 +45,8 @@ def start(
     progress(f"Optimising and verifying {model.name} for {shape[2]}x{shape[3]}", 0, None)
     program, spec = pipeline.make_for_shape(model, shape, target, request, progress)
     started, _ = load(program, spec)
-    cases = {"phantom": in_unit(phantom(shape), spec)}
-    parity.compare(model.name, {runtime: started[0].run}, reference_of(model), cases, spec)
+    if not native:
+        cases = {"phantom": in_unit(phantom(shape), spec)}
+        parity.compare(model.name, {runtime: started[0].run}, reference_of(model), cases, spec)
     pipeline.remember(name, program, spec)
     return started, spec

@@ -4,7 +4,7 @@ import warnings
 
 from toolkit import cache, runtimes
 from toolkit.errors import ToolkitWarning, UnavailableError, first_line
-from toolkit.models import Model
+from toolkit.models import Model, is_shipped
 from toolkit.validation import parity
 from toolkit.validation.limits import Request, limits
 
@@ -20,6 +20,8 @@ def check_request(model: Model, request: Request, runtime: str, device: str) -> 
             raise UnavailableError(f"{model.name} has no reduced precision.\nDrop --precision.")
         return
     request.check_exported(model.spec, model.name)
+    if request.precision == "int16":
+        request.check_runs(runtime, device)
     for refused in model.spec.precisions.intersection(runtimes.RUNTIMES[runtime].refuses):
         raise UnavailableError(
             f"{model.name} has {refused} layers, which {runtime} cannot load.\n"
@@ -35,7 +37,8 @@ def check_request(model: Model, request: Request, runtime: str, device: str) -> 
 def check_weights(model: Model) -> None:
     """Refuse a bad checkpoint at once. One that has loaded before is spared importing torch."""
     name = cache.key(model.fingerprint, "loads", code=("networks",))
-    if model.kind == "module" and model.fingerprint and cache.get(name) is None:
+    unknown = model.kind == "module" and model.fingerprint and not is_shipped(model)
+    if unknown and cache.get(name) is None:
         cache.put(name, model.module.spec.weights_sha256.encode())
 
 

@@ -29,8 +29,8 @@ def submit_side_by_side(
     if isinstance(workers[0], Pipeline):
         collect = workers[0].submit(batches[0])
         return lambda: [collect()]
-    if len(batches) == 1:
-        outputs = [workers[0].run(batches[0])]
+    if len(batches) == 1 or len(workers) == 1:
+        outputs = [workers[0].run(batch) for batch in batches]
     else:
         with ThreadPoolExecutor(len(batches)) as pool:
             outputs = list(pool.map(lambda worker, batch: worker.run(batch), workers, batches))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 type Batch = NDArray[np.float32]
 type Program = bytes | nn.Module
-"""What a runtime loads: an ONNX graph, a TensorRT plan or a module."""
+"""What a runtime loads: an ONNX graph, a TensorRT plan, native code or a module."""
 
 DEVICES = ("cpu", "cuda")
 _NOUNS = {"cpu": "CPU", "cuda": "GPU"}
@@ -54,13 +54,14 @@ class Entry:
     prefers: Precision = "fp32"
 
     def takes(self, kind: str) -> bool:
-        sources = {"engine": ("module", "onnx"), "onnx": ("module",)}
+        sources = {"engine": ("module", "onnx"), "native": ("module", "onnx"), "onnx": ("module",)}
         return kind in (self.loads, *sources.get(self.loads, ()))
 
 
 # In order of preference. Each has a module of its name in this package.
 RUNTIMES = {
     "tensorrt": Entry(("cuda",), "engine"),
+    "native": Entry(("cpu",), "native", refuses=("fp16", "bf16", "int8")),
     "openvino": Entry(("cpu",), "onnx", prefers="bf16"),
     "onnxruntime": Entry(DEVICES, "onnx", launches_each_node=True, refuses=("bf16",)),
     "torch": Entry(DEVICES, "module"),
@@ -68,6 +69,7 @@ RUNTIMES = {
 }
 # Those for what must run somewhere before a runtime is chosen. The first is always installed.
 PORTABLE, FOR_ENGINES = "openvino", "tensorrt"
+NATIVE = "native"
 
 
 def backend(name: str) -> Backend[Program]:
@@ -85,11 +87,11 @@ def check_device(device: str | None) -> None:
 
 
 def check_computes(runtime: str, device: str, precisions: Iterable[Precision]) -> None:
-    native = backend(runtime).precisions(device)
-    if missing := sorted(set(precisions) - native):
+    own = backend(runtime).precisions(device)
+    if missing := sorted(set(precisions) - own):
         raise UnavailableError(
             f"{runtime} has no {' or '.join(missing)} arithmetic on this {_NOUNS[device]}.\n"
-            f"Choose from: {', '.join(['auto', 'fp32', *sorted(native)])}."
+            f"Choose from: {', '.join(['auto', 'fp32', *sorted(own)])}."
         )
 
 

@@ -5,7 +5,6 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 from typing import Any
@@ -17,10 +16,8 @@ from toolkit.errors import ToolkitError, UnavailableError, first_line, require
 from toolkit.gpu.driver import Cuda, gpu
 from toolkit.gpu.pipeline import Bound, Pipeline
 from toolkit.runtimes import Batch, Runtime, out_of_memory
-from toolkit.runtimes.plan import Piece
-from toolkit.runtimes.schedule import Schedule, Step
 from toolkit.runtimes.threads import thread_count, thread_limit
-from toolkit.spec import AXES, GROUPS, INPUT, OUTPUT, Precision, Shape, Spec
+from toolkit.spec import AXES, INPUT, OUTPUT, Precision, Shape, Spec
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 EXTRAS = {"cpu": "cpu", "cuda": "gpu"}
@@ -48,9 +45,6 @@ def start(program: bytes, spec: Spec, shape: Shape, device: str, workers: int = 
         spec.check_suits_gpu()
         cuda = Cuda()
         return Pipeline(cuda, shape, lambda: _bind(cuda, program, shape))
-    if GROUPS in spec.rewrites:
-        pool = ThreadPoolExecutor(thread_count())
-        return Schedule(program, functools.partial(_compile_piece, pool), workers)
     return WholeGraph(program, (thread_limit() or 0) if workers == 1 else thread_count() // workers)
 
 
@@ -63,34 +57,6 @@ class WholeGraph:
     def run(self, batch: Batch) -> Batch:
         with _explained(batch.shape):
             return np.asarray(self._session.run(None, {INPUT: batch})[0])
-
-
-def _compile_piece(pool: ThreadPoolExecutor, piece: Piece, threads: int) -> Step:
-    streams = min(threads, len(piece.calls))
-    session = _cpu_session(piece.graph, threads // streams, spins=False)
-    bindings = []
-    for inputs, outputs in piece.calls:
-        bindings.append(binding := session.io_binding())
-        for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-            for name, array in arrays.items():
-                bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-
-    def run() -> None:
-        queue = iter(bindings)
-
-        def drain() -> None:
-            for binding in queue:
-                session.run_with_iobinding(binding)
-
-        helpers = [pool.submit(drain) for _ in range(streams - 1)]
-        try:
-            drain()
-        finally:
-            wait(helpers)
-        for helper in helpers:
-            helper.result()
-
-    return run
 
 
 def _bind(cuda: Cuda, graph: bytes, shape: Shape) -> Bound:
@@ -131,11 +97,8 @@ def _cause(error: Exception) -> str:
     return fault[0] if fault else first_line(error)
 
 
-def _cpu_session(graph: bytes, threads: int, *, spins: bool = True) -> Any:
-    """Idle threads that spin would take the cores from the next session."""
+def _cpu_session(graph: bytes, threads: int) -> Any:
     options = require("onnxruntime", "cpu").SessionOptions()
-    if not spins:
-        options.add_session_config_entry("session.force_spinning_stop", "1")
     options.intra_op_num_threads = threads
     return _session(graph, options, "cpu", {})
 

@@ -11,15 +11,12 @@ from weakref import WeakSet
 
 import numpy as np
 import openvino as ov
-from numpy.typing import NDArray
 
 from toolkit import cache
 from toolkit.errors import ToolkitError
 from toolkit.runtimes import Batch, Runtime
-from toolkit.runtimes.plan import Piece
-from toolkit.runtimes.schedule import Schedule, Step
 from toolkit.runtimes.threads import thread_count, thread_limit
-from toolkit.spec import GROUPS, HALVES, INPUT, Precision, Shape, Spec
+from toolkit.spec import HALVES, INPUT, Precision, Shape, Spec
 
 # Its bindings set NumPy up on first use, and deadlock if two threads do that at once.
 _ = ov.Tensor(np.zeros(1, np.float32)).data
@@ -76,11 +73,7 @@ def precisions(device: str) -> set[Precision]:
 
 
 def start(program: bytes, spec: Spec, shape: Shape, device: str, workers: int = 1) -> Runtime:
-    runtime: Runtime = (
-        Schedule(program, _compile_piece, workers)
-        if GROUPS in spec.rewrites
-        else WholeGraph(program, shape, workers=workers)
-    )
+    runtime = WholeGraph(program, shape, workers=workers)
     _process.runtimes.add(runtime)
     return runtime
 
@@ -102,49 +95,8 @@ class WholeGraph:
         return np.asarray(self._request.infer(batch)[0])
 
 
-def _compile_piece(piece: Piece, threads: int) -> Step:
-    inputs, _ = piece.calls[0]
-    # Were a table's length fixed, every stream and request would allocate a table of its own.
-    shapes = {name: (-1, *inputs[name].shape[1:]) for name in piece.tables}
-    streams = min(threads, len(piece.calls))
-    compiled = _compile(piece.graph, shapes, {"NUM_STREAMS": streams} | _unpinned(threads))
-    requests = []
-    for inputs, outputs in piece.calls:
-        requests.append(request := compiled.create_infer_request())
-        for name, array in (inputs | outputs).items():
-            request.set_tensor(name, _shared(array))
-
-    def run() -> None:
-        _process.check()
-        try:
-            for request in requests:
-                request.start_async()
-        finally:
-            _wait(requests)
-
-    return run
-
-
 def _unpinned(threads: int) -> dict[str, Any]:
     return {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
-
-
-def _shared(array: NDArray[Any]) -> Any:
-    if array.dtype.name == "bfloat16":  # Not one of NumPy's own types.
-        return ov.Tensor(array.view(np.uint16), array.shape, ov.Type.bf16)
-    return ov.Tensor(array, shared_memory=True)
-
-
-def _wait(requests: list[Any]) -> None:
-    failure = None
-    # The last one first, so that this thread wakes once.
-    for request in reversed(requests):
-        try:
-            request.wait()
-        except BaseException as error:  # An interrupt too: the others still write to our buffers.
-            failure = error
-    if failure is not None:
-        raise failure
 
 
 def _compile(

@@ -20,6 +20,8 @@ DATA_SLICES = 8
 SCENES, SCENE_PIXELS = 4, 2**20
 # Verification takes its seeds from below the first of these.
 CALIBRATION_SEEDS, TUNING_SEEDS = range(1000, 1032), range(2000, 2014)
+# So many more of the tuning images are crowded with metal.
+CROWDED = 7
 STUDY_SIDE = 128
 
 
@@ -60,6 +62,7 @@ def verification_cases(spec: Spec, slices: Slices, *, reduced: bool) -> dict[str
         shape = spec.usual_shape
         for seed in range(min(SCENES, math.ceil(SCENE_PIXELS / math.prod(shape)))):
             cases[f"scene {seed + 1}"] = scene(shape, seed + 1)
+        cases["crowded metal"] = scene(shape, 1, CLUTTER)
     cases = {name: in_unit(batch, spec) for name, batch in cases.items()}
     for i, image in enumerate(slices.verify):
         cases[f"data {i + 1}"] = _as_batch(image, spec.batch or 1, spec)
@@ -68,8 +71,7 @@ def verification_cases(spec: Spec, slices: Slices, *, reduced: bool) -> dict[str
 
 def calibration_images(spec: Spec, slices: Slices) -> list[Batch]:
     """The user's slices add to ours: a few scans would leave no room for the next one's metal."""
-    clutter = [scene(study_shape(spec), 3 * seed, CLUTTER) for seed in CALIBRATION_SEEDS]
-    images = _made_up(spec, CALIBRATION_SEEDS) + [in_unit(image, spec) for image in clutter]
+    images = _made_up(spec, CALIBRATION_SEEDS) + _crowded(spec, CALIBRATION_SEEDS)
     return images + [_as_batch(x, 1, spec) for x in slices.calibrate]
 
 
@@ -78,7 +80,8 @@ def tuning_images(spec: Spec, slices: Slices) -> list[Batch]:
     size = study_shape(spec)[2:]
     centres = [centre(image, size) for image in slices.calibrate]
     air = in_unit(np.full((1, spec.channels, *size), FLOOR_HU, np.float32), spec)
-    return [*_made_up(spec, TUNING_SEEDS), air] + [_as_batch(x, 1, spec) for x in centres]
+    images = [*_made_up(spec, TUNING_SEEDS), air, *_crowded(spec, TUNING_SEEDS[:CROWDED])]
+    return images + [_as_batch(x, 1, spec) for x in centres]
 
 
 def study_shape(spec: Spec) -> Shape:
@@ -90,6 +93,10 @@ def study_shape(spec: Spec) -> Shape:
 def _made_up(spec: Spec, seeds: range) -> list[Batch]:
     shape = study_shape(spec)
     return [in_unit((scene if seed % 13 else phantom)(shape, seed), spec) for seed in seeds]
+
+
+def _crowded(spec: Spec, seeds: range) -> list[Batch]:
+    return [in_unit(scene(study_shape(spec), 3 * seed, CLUTTER), spec) for seed in seeds]
 
 
 def _as_batch(image: Batch, batch: int, spec: Spec) -> Batch:

@@ -9,17 +9,24 @@ from toolkit import runtimes
 from toolkit.errors import ToolkitError, UnavailableError
 from toolkit.spec import Budget, Precision, Spec
 
-Choice = Literal["fp32", "fp16", "bf16", "int8", "auto"]
+Choice = Literal["fp32", "int16", "fp16", "bf16", "int8", "auto"]
 
 FP32_TOLERANCE_HU = 0.05
 DEFAULT_HU = Budget(rms=1.0, max=10.0, bias=0.25)
+# Under half a step of a stored CT value at every pixel.
+INT16_HU = Budget(rms=0.02, max=0.25, bias=0.02)
+# Other images, runtimes and processors round a little differently.
+VERIFIED_SHARE = 0.9
 # For a model without a unit, 1 HU stands for this share of its range, [0, 1].
 SHARE_PER_HU = 0.001
 
 
 @dataclass(frozen=True)
 class Request:
-    """Without `precision`, a model runs in fp32 and an exported file in what it was made in."""
+    """Without `precision`, an exported file runs in what it was made in, and a model in fp32.
+
+    Native code then takes int16 instead, if that passes.
+    """
 
     precision: str | None = None
     max_error: float | None = None
@@ -48,7 +55,9 @@ class Request:
 
     def budget(self, spec: Spec) -> Budget:
         if self.max_error is None:
-            return DEFAULT_HU.times(_per_hu(spec))
+            return (
+                int16_budget(spec) if self.precision == "int16" else DEFAULT_HU.times(_per_hu(spec))
+            )
         if spec.unit is None and self.max_error >= 1:
             raise ToolkitError(
                 f"{spec.network} has no unit, so --max-error is a share of its range, not "
@@ -68,6 +77,8 @@ class Request:
     def check_exported(self, spec: Spec, name: str) -> None:
         """Refuse to take an ONNX file or engine for what it is not."""
         step = "Drop --precision and --max-error, or start from its checkpoint."
+        if self.precision == "int16" and spec.precision == "fp32" and spec.engine is None:
+            return  # Native code is compiled from the graph.
         tuned = self.precision == "auto" and spec.reduction is not None
         if self.precision not in (None, spec.precision) and not tuned:
             raise ToolkitError(f"{name} is in {spec.precision}, which cannot change.\n{step}")
@@ -94,6 +105,10 @@ def limits(spec: Spec) -> Budget:
     if spec.reduction is not None and spec.precision != "fp32":
         return spec.reduction.budget
     return Budget(1, 1, 1).times(fp32_tolerance(spec))
+
+
+def int16_budget(spec: Spec) -> Budget:
+    return INT16_HU.times(_per_hu(spec))
 
 
 def fp32_tolerance(spec: Spec) -> float:

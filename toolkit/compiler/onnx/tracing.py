@@ -13,8 +13,8 @@ from toolkit.compiler.onnx import diagnostics
 from toolkit.compiler.onnx.branches import branches
 from toolkit.compiler.onnx.casts import shield_concats, sink_casts
 from toolkit.compiler.onnx.quiet import quiet
+from toolkit.compiler.onnx.regions import close_regions
 from toolkit.compiler.passes import folding
-from toolkit.compiler.passes.cpu.loops import lower_to_loops
 from toolkit.compiler.passes.manager import rewrite
 from toolkit.compiler.passes.quantization import QConfig
 from toolkit.compiler.passes.windows import WindowedBlock
@@ -127,6 +127,6 @@ def _tidied(program: torch.onnx.ONNXProgram) -> onnx.ModelProto:
         value.ClearField("metadata_props")
     # The exporter writes the output's sides as formulas of padding and cropping.
     graph.output[0].type.CopyFrom(graph.input[0].type)
-    lower_to_loops(proto)
+    close_regions(proto)
     proto.ir_version = IR_VERSION
     return proto

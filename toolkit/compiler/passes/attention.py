@@ -1,15 +1,14 @@
 """Swin's attention, with all that does not depend on the image done in advance."""
 
-import torch
+import copy
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.compiler.passes.quantization import Dense, arithmetic_of, constant, lower, stored
+from toolkit.compiler.passes.quantization import Dense, arithmetic_of, lower, stored
 from toolkit.networks.swin import SwinBlock, WindowAttention
 from toolkit.spec import HALVES
 
-# Within this bound, exp() of a logit and its sums over a window are far inside float32.
-SAFE_LOGIT = 70.0
 # TensorRT fuses attention in fp16 and bf16 where heads have 16, 24, 32, ... channels.
 FUSED_HEAD, FUSED_HEAD_STEP = 16, 8
 
@@ -32,15 +31,19 @@ def fold(block: SwinBlock) -> None:
     attn.scale = 1
 
 
+def at_any_size(block: SwinBlock) -> SwinBlock:
+    """A copy of the folded `block`, with its attention in the form that runtimes fuse."""
+    block = copy.deepcopy(block)
+    block.add_module("attn", Attention(block.attn, shares_masks=True))
+    return block
+
+
 class FoldedBlock(nn.Module):
     """A folded `block` on (windows, tokens, C), given a mask of (windows, tokens, tokens)."""
 
-    def __init__(self, block: SwinBlock, *, for_cpu: bool) -> None:
+    def __init__(self, block: SwinBlock) -> None:
         super().__init__()
-        attn = block.attn
-        wq, wk, _ = attn.qkv.weight.chunk(3)
-        bound = _logit_bound(wq, attn.qkv.bias[: len(wq)], wk, attn.position_bias())
-        self.attention = (_DirectAttention if for_cpu and bound <= SAFE_LOGIT else Attention)(attn)
+        self.attention = Attention(block.attn)
         self.norm = block.norm1
         self.fc1, self.fc2 = _dense(block.fc1), _dense(block.fc2)
 
@@ -92,61 +95,11 @@ class Attention(nn.Module):
         return out
 
 
-class _DirectAttention(nn.Module):
-    """A form for CPUs, right only where the logits are bounded. Its own products stay in fp32.
-
-    Tokens lie along the last axis, so that narrow heads still fill the vector registers. Softmax
-    needs no maximum, and a row of ones among the values gives its denominator.
-    """
-
-    def __init__(self, attn: WindowAttention) -> None:
-        super().__init__()
-        self.heads, arithmetic = attn.heads, arithmetic_of(attn.qkv)
-        wq, wk, wv = attn.qkv.weight.chunk(3)
-        ones = _pad_heads(torch.zeros(len(wv)), self.heads, 1, value=1)
-        self.q = Dense(wq, attn.qkv.bias[: len(wq)], arithmetic, left=True)
-        self.k = Dense(wk, None, arithmetic, left=True)
-        self.v = Dense(_pad_heads(wv, self.heads, 1), ones, arithmetic, left=True)
-        self.position = constant(attn.position_bias().mT)
-        self.proj = _dense(attn.proj)
-
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        if self.q.precision == "fp32":
-            # A plain transpose would be merged into each of the three products, and so done thrice.
-            x = _transposed(x.unflatten(1, (2 - x.shape[1] % 2, -1)))
-        else:
-            # These products repack their input anyway.
-            x = self.q.operand(x).mT
-        q, k, v = (f.multiply(x).unflatten(1, (self.heads, -1)) for f in (self.q, self.k, self.v))
-        scores = k.mT @ q + self.position
-        if mask is not None:
-            scores = scores + mask[:, None]  # It is symmetric.
-        weighted, total = (v @ scores.exp()).split([q.shape[2], 1], 2)
-        out: Tensor = self.proj(_transposed(weighted / total))
-        return out
-
-
-def _transposed(x: Tensor) -> Tensor:
-    """(N, a, b, c) as (N, c, ab). OpenVINO has a fast kernel for this one permutation."""
-    return x.permute(0, 3, 1, 2).flatten(2)
-
-
-def _logit_bound(wq: Tensor, bq: Tensor, wk: Tensor, position: Tensor) -> float:
-    """The largest |logit| for any image: a normalised token has mean 0 and length at most √C."""
-    heads, width = len(position), wq.shape[1]
-    wq, wk = ((w - w.mean(1, keepdim=True)).reshape(heads, -1, width) for w in (wq, wk))
-    if not (wq.isfinite().all() and wk.isfinite().all()):
-        return float("inf")
-    quadratic = width * torch.linalg.matrix_norm(wq.mT @ wk, 2)
-    linear = width**0.5 * torch.linalg.matrix_norm(bq.reshape(heads, 1, -1) @ wk)
-    return float((quadratic + linear + position.abs().amax((1, 2))).max())
-
-
 def _dense(linear: nn.Linear) -> Dense:
     return Dense(linear.weight, linear.bias, arithmetic_of(linear))
 
 
-def _pad_heads(rows: Tensor, heads: int, count: int, value: float = 0) -> Tensor:
+def _pad_heads(rows: Tensor, heads: int, count: int) -> Tensor:
     """Add `count` rows after each head's."""
     rows = rows.unflatten(0, (heads, -1))
-    return F.pad(rows, [0, 0] * (rows.ndim - 2) + [0, count], value=value).flatten(0, 1)
+    return F.pad(rows, [0, 0] * (rows.ndim - 2) + [0, count]).flatten(0, 1)

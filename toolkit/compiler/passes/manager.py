@@ -34,8 +34,6 @@ def rewrite(
     if shape is not None:
         spec = replace(spec, size=shape[2:], batch=shape[0])
         padded = (*shape[:2], model.padded(shape[2]), model.padded(shape[3]))
-    if _is_known(model.network) and not (qconfig or shape):
-        return Contract(model.network, spec).eval()
     try:
         copy = folded(Contract(model.network, spec))
     except ToolkitError:
@@ -44,18 +42,16 @@ def rewrite(
         return Contract(model.network, spec).eval()  # It cannot be copied, and needs no rewrite.
     network: nn.Module = copy.network
     fused, wrapper = spec.reduction.fused if spec.reduction else (), Contract
+    # Only the native compiler reads the marks, and it takes a graph in fp32.
+    marked = not (for_gpu or eager or qconfig)
     with torch.no_grad(), true_fp32("cpu"):
         assign(network, qconfig or {})
         if isinstance(network, WaveletDFDSNet) and _is_known(network):
-            network, applied = waveletdfds.rewrite(
-                network,
-                padded and (padded[0], *padded[2:]),
-                for_cpu=for_cpu,
-                fused=fused,
-            )
+            size = padded and (padded[0], *padded[2:])
+            applied = waveletdfds.rewrite(network, size, marked=marked, fused=fused)
         else:
             network, added = general.rewrite(
-                copy, padded, for_cpu=for_cpu, for_gpu=for_gpu, eager=eager, fused=fused
+                copy, padded, for_cpu=for_cpu, for_gpu=for_gpu, marked=marked, fused=fused
             )
             applied = (*copy.spec.rewrites, *added)
         if fused:
@@ -78,11 +74,6 @@ def folded(model: Contract) -> Contract:
     with torch.no_grad(), true_fp32("cpu"):
         waveletdfds.fold(network)
     return Contract(network, model.spec).eval()
-
-
-def work_left(model: Contract, *, for_cpu: bool) -> dict[str, float]:
-    """The share of a layer's work that the rewrites leave, where it is not all."""
-    return waveletdfds.WORK_LEFT if for_cpu and _is_known(model.network) else {}
 
 
 def _is_known(network: nn.Module) -> bool:

@@ -133,19 +133,10 @@ class QuantizedLayer(nn.Module):
         self.zero = constant(torch.zeros((), dtype=self.dtype))
 
     def operand(self, x: Tensor, axis: int = -1) -> Tensor:
-        """Round an input whose channels lie along `axis`, or take one that `encode` gave."""
+        """Round an input whose channels lie along `axis`."""
         if self.precision != "int8":
             return lower(x, self.precision)
-        if x.dtype == self.dtype:
-            # OpenVINO multiplies in int8 only what it has seen being quantised.
-            return self._decode(self._quantise(self._decode(x)))
         return self._decode(self._quantise(x * _along(self.gain, axis, x.ndim)))
-
-    def encode(self, x: Tensor, axis: int, start: int = 0) -> Tensor:
-        """Make the input's channels from `start` on, along `axis`, as small as they can be."""
-        if self.precision != "int8":
-            return lower(x, self.precision)
-        return self._quantise(x * _along(self.gain[start : start + x.shape[axis]], axis, x.ndim))
 
     def weights(self) -> Tensor:
         if self.precision != "int8":
@@ -174,23 +165,17 @@ class QuantizedLayer(nn.Module):
 
 
 class Dense(QuantizedLayer):
-    """A linear layer. With `left`, it maps (..., C, tokens) instead of (..., tokens, C)."""
+    """A linear layer."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, *, left: bool = False
-    ) -> None:
-        if left:
-            super().__init__(weight, None if bias is None else bias[:, None], arithmetic, 1, 0)
-        else:
-            super().__init__(weight.T, bias, arithmetic, 0, 1)
-        self.left = left
+    def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> None:
+        super().__init__(weight.T, bias, arithmetic, 0, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(self.operand(x))
 
     def multiply(self, x: Tensor) -> Tensor:
         """Take an operand, which layers of one arithmetic can share."""
-        y, bias = self.weights() @ x if self.left else x @ self.weights(), self.biases()
+        y, bias = x @ self.weights(), self.biases()
         return self.widen(y if bias is None else y + bias)
 
 

@@ -28,7 +28,7 @@ from toolkit.runtimes.torch import Eager
 from toolkit.spec import HALVES, Precision, Reduction, Spec, Trial
 from toolkit.validation import parity
 from toolkit.validation.inputs import Slices, study_shape, verification_cases
-from toolkit.validation.limits import Request, limits
+from toolkit.validation.limits import VERIFIED_SHARE, Request, limits
 
 Ladder = tuple[Precision, ...]
 """Precisions from the highest down. Each layer goes as far along it as the budget allows."""
@@ -36,8 +36,6 @@ Ladder = tuple[Precision, ...]
 # The shares of the budget that a mix may use on the tuning images: at first, and then if it fails.
 # The RMS varies least from image to image.
 MARGINS = ((0.85, 0.85), (0.8, 0.65), (0.5, 0.4))
-# Other runtimes and processors round a little differently.
-VERIFIED_SHARE = 0.9
 # A mix must be this much faster than a simpler one to replace it.
 WORTHWHILE = 1.02
 LISTED_LAYERS = 8

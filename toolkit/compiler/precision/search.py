@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from toolkit.compiler.passes.manager import folded, rewrite, work_left
+from toolkit.compiler.passes.manager import folded, rewrite
 from toolkit.compiler.passes.quantization import Arithmetic, QConfig
 from toolkit.compiler.precision.calibration import calibrate
 from toolkit.errors import Progress
@@ -45,11 +45,7 @@ class Search:
         for expected in self._expected:
             parity.check_reference("a test image", expected)
         self._statistics = calibrate(folded(model), calibration_images(model.spec, slices))
-        left = work_left(model, for_cpu=for_cpu)
-        self._work = {
-            name: statistics.macs * left.get(name, 1)
-            for name, statistics in self._statistics.items()
-        }
+        self._work = {name: statistics.macs for name, statistics in self._statistics.items()}
         # What each mix gave on each image, and the images with the latest to fail a mix first.
         self._seen: dict[object, dict[int, Deviation]] = {}
         self._hardest = list(range(len(self._images)))
@@ -65,9 +61,7 @@ class Search:
         return self._fits[key]
 
     def _lower(self, base: QConfig, precision: Precision, budget: Budget) -> Fit:
-        reasons = {
-            name: "it is merged into a neighbour" for name, work in self._work.items() if not work
-        }
+        reasons: dict[str, str] = {}
         if precision == "fp16":
             faults = {
                 name: statistics.fp16_fault() for name, statistics in self._statistics.items()

@@ -13,15 +13,14 @@ from toolkit.datasets.samples import in_unit
 from toolkit.errors import Progress, ToolkitError, ToolkitWarning, UnavailableError, first_line
 from toolkit.gpu.driver import gpu
 from toolkit.inference import first_use, preflight
+from toolkit.inference.first_use import Started
 from toolkit.models import Model
-from toolkit.runtimes import Batch, Runtime
+from toolkit.runtimes import Batch
 from toolkit.simulation.scenes import phantom
-from toolkit.spec import Shape, Spec
+from toolkit.spec import Shape
 from toolkit.validation.limits import Request
 
 LIBRARIES = (*runtimes.able("module", "cuda"), "triton")
-
-Started = tuple[list[Runtime], Spec]
 
 
 def start(model: Model, shape: Shape, request: Request, progress: Progress) -> tuple[str, Started]:
@@ -82,7 +81,7 @@ def _start_on(
             return graph_runner(model.content, model.spec, runtime, "cuda")(batch)
 
         preflight.check_probe(model, run, runtime, "cuda")
-    target = Target.at(shape, runtime, "cuda")
+    target = Target.at(runtime, "cuda")
     return first_use.start(model, shape, 1, target, request, progress)
 
 

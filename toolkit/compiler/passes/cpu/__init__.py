@@ -1,1 +1,0 @@
-"""Forms of convolutions that suit only a CPU."""

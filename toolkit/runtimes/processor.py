@@ -1,0 +1,77 @@
+"""The instruction sets that native code is compiled for, and which of them this CPU has."""
+
+import functools
+import os
+import platform
+import sys
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from toolkit.errors import ToolkitError, UnavailableError
+
+VARIABLE = "TOOLKIT_ISA"
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """It has so many vector `registers`, each of so many `lanes` of 32 bits.
+
+    `level` is LLVM's name for the baseline, and `features` are what a CPU must report.
+    """
+
+    name: str
+    lanes: int
+    registers: int
+    level: str
+    features: tuple[str, ...]
+
+
+_V3 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+AVX512 = InstructionSet("avx512", 16, 32, "x86-64-v4", (*_V4, "avx512vnni"))
+AVX2 = InstructionSet("avx2", 8, 16, "x86-64-v3", _V3)
+INSTRUCTION_SETS = {isa.name: isa for isa in (AVX512, AVX2)}
+
+
+@functools.cache
+def supported() -> tuple[InstructionSet, ...]:
+    """Those that this machine can run, the fastest first."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return ()
+    found = llvm.get_host_cpu_features()
+    return tuple(isa for isa in INSTRUCTION_SETS.values() if all(map(found.get, isa.features)))
+
+
+def obstacle() -> str:
+    return "" if supported() else "native needs Linux on an x86-64 CPU with AVX2"
+
+
+def chosen() -> InstructionSet:
+    """The fastest, unless the environment names one."""
+    if reason := obstacle():
+        raise UnavailableError(f"{reason}.\nUse --runtime openvino.")
+    names = [isa.name for isa in supported()]
+    name = os.environ.get(VARIABLE) or names[0]
+    if name not in names:
+        raise ToolkitError(
+            f"{VARIABLE} is {name!r}, which this CPU cannot run.\n"
+            f"Unset it, or choose from: {', '.join(names)}."
+        )
+    return INSTRUCTION_SETS[name]
+
+
+def int8_gain() -> float:
+    """How many times as fast as in fp32 this CPU can multiply in its narrowest type, at most."""
+    found = llvm.get_host_cpu_features()
+    gains = {"amx-int8": 16, "avx512vnni": 4, "avxvnni": 4}
+    return next((gain for feature, gain in gains.items() if found.get(feature)), 2.5)
+
+
+def target_machine(isa: InstructionSet) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    return llvm.Target.from_default_triple().create_target_machine(
+        isa.level, features, opt=2, reloc="pic", codemodel="small"
+    )
