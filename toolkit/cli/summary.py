@@ -71,7 +71,7 @@ def show_reduction(spec: Spec, *, layers: bool) -> None:
     if (reduction := spec.reduction) is None:
         return
     budget = reduction.budget
-    if reduction.layers or reduction.trials:
+    if reduction.layers or reduction.timed_on:
         say(
             f"Budget: {spec.amount(budget.rms)} RMS, {budget.max:.3g} at any pixel, "
             f"{budget.bias:.3g} bias."
@@ -79,6 +79,9 @@ def show_reduction(spec: Spec, *, layers: bool) -> None:
     if reduction.timed_on:
         say(f"Timed on {reduction.timed_on}:")
     for trial in reduction.trials:
+        if not reduction.timed_on:
+            say(f"{trial.lost}.")
+            continue
         time = "not timed" if trial.latency_ms is None else f"{trial.latency_ms:.3g} ms"
         say(f"  {trial.precision}: {time}; {f'lost: {trial.lost}' if trial.lost else 'chosen'}.")
     say(f"Precision: {reduction.mix()}.")

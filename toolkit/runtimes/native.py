@@ -30,6 +30,7 @@ class Image(msgspec.Struct, frozen=True):
     buffer: int
     start: int
     pitch: int
+    shape: tuple[int, int, int]
 
 
 class Executable(msgspec.Struct, frozen=True):
@@ -66,7 +67,7 @@ def precisions(device: str) -> set[Precision]:
 
 def start(program: bytes, spec: Spec, shape: Shape, device: str, workers: int = 1) -> Runtime:
     try:
-        return Loaded(msgspec.msgpack.decode(program, type=Executable), shape, thread_count())
+        return Loaded(msgspec.msgpack.decode(program, type=Executable), thread_count())
     except MemoryError as error:
         raise out_of_memory(shape) from error
 
@@ -80,7 +81,7 @@ def allocate(sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
 
 
 class Loaded:
-    def __init__(self, executable: Executable, shape: Shape, threads: int) -> None:
+    def __init__(self, executable: Executable, threads: int) -> None:
         machine = processor.target_machine(processor.INSTRUCTION_SETS[executable.isa])
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         for code in executable.objects:
@@ -100,11 +101,11 @@ class Loaded:
         self._states = np.frombuffer(executable.states, np.int32)
         self._input, self._output = (
             np.ndarray(
-                shape[1:],
+                image.shape,
                 np.float32,
                 buffers[image.buffer],
                 4 * image.start,
-                (4, 4 * image.pitch, 4 * shape[1]),
+                (4, 4 * image.pitch, 4 * image.shape[0]),
             )
             for image in (executable.input, executable.output)
         )
@@ -114,7 +115,8 @@ class Loaded:
         # Threads do not survive a fork, so each process has its own.
         if (pool := self._pools.get(os.getpid())) is None:
             pool = self._pools[os.getpid()] = ThreadPoolExecutor(len(self._scratch), "native")
-        out = np.empty_like(batch)
+        assert batch.shape[1:] == self._input.shape
+        out = np.empty((len(batch), *self._output.shape), np.float32)
         for image, result in zip(batch, out, strict=True):
             self._input[...] = image
             states = self._states.copy()

@@ -67,7 +67,8 @@ class _Buffers:
         layout, own = self.layouts[node], self._rows[node]
         buffer = self._add(layout.words * len(own))
         self._places[own] = [(buffer, y * layout.words) for y in range(len(own))]
-        return Image(buffer, layout.left, layout.words)
+        height, width, channels = node.shape
+        return Image(buffer, layout.left, layout.words, (channels, height, width))
 
     def constant(self, array: Array) -> _Address:
         return _Address(self._first_base + self.constants[array.tobytes()])

@@ -18,7 +18,7 @@ from toolkit.runtimes.processor import InstructionSet
 
 MOST_NARROW_OUTPUTS = 4
 # With fewer channels, Winograd's transforms and int16's scaling cost more than they save.
-FEWEST_FOR_WINOGRAD, FEWEST_FOR_INT16 = 8, 16
+FEWEST_FOR_WINOGRAD, FEWEST_FOR_INT16 = 8, 32
 # The side of a Winograd tile, by the taps along it.
 TILES = {1: 1, 2: 3, 3: 4, 4: 3, 5: 4, 6: 3, 7: 2}
 # Larger transforms than this magnify the rounding of int16 too much.
@@ -32,10 +32,11 @@ SMALL_BLOCK, LARGE_BLOCK = 24, 48
 
 @dataclass(frozen=True)
 class Options:
-    """Both `int16` and `winograd` trade rounding for speed."""
+    """Each choice trades rounding for speed."""
 
     isa: InstructionSet
-    int16: bool = False
+    int16_convolutions: bool = False
+    int16_swin: bool = False
     winograd: bool = True
 
 
@@ -191,7 +192,8 @@ def _convolution(node: graph.Conv, group: Group, options: Options) -> Step:
     )
     kernel = Convolution(geometry, groups, tile, SMALL_BLOCK, False, 1, ())
     fits = kernel.depth <= MOST_INT16_DEPTH and max(kernel.points) <= MOST_INT16_POINTS
-    if options.int16 and fits and inputs >= FEWEST_FOR_INT16 and not node.exact:
+    wide = min(inputs, outputs) >= FEWEST_FOR_INT16
+    if options.int16_convolutions and fits and wide and not node.exact:
         depth = kernel.depth // groups
         sizes = (n for n in range(SEGMENT, SEGMENT // 3, -2) if depth % n == 0)
         kernel = replace(kernel, int16=True, segments=depth // next(sizes, depth))
@@ -207,7 +209,7 @@ def _convolution(node: graph.Conv, group: Group, options: Options) -> Step:
 def _swin(node: graph.Swin, options: Options) -> Step:
     (height, width, channels), hidden = node.shape, len(node.layers[2][1])
     kernel = SwinBlock(
-        channels, len(node.position), hidden, node.window, node.shift, node.eps, options.int16
+        channels, len(node.position), hidden, node.window, node.shift, node.eps, options.int16_swin
     )
     rolled = np.roll(np.arange(height), -node.shift)
     read = Read(node.inputs[0], rolled, 0, width * channels)

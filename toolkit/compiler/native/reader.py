@@ -49,8 +49,8 @@ def read(model: onnx.ModelProto, shape: Shape) -> Node:
             raise NotCovered(f"there is no kernel for its {node.op_type}{why}") from None
         values.update(zip(node.output, outputs, strict=False))
     output = values[model.graph.output[0].name]
-    if not isinstance(output, Tensor) or output.shape != shape:
-        raise NotCovered("its output is not an image of the input's shape")
+    if not isinstance(output, Tensor):
+        raise NotCovered("its output does not depend on the image")
     return graph.pointwise("Identity", output.as_("nchw"))
 
 

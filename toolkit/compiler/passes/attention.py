@@ -86,9 +86,12 @@ class Attention(nn.Module):
         scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) + lower(self.position, precision)
         if mask is not None:
             mask = lower(mask, precision)[:, None]
-            if self.shares_masks:
-                mask = mask.repeat(x.shape[0] // mask.shape[0], 1, 1, 1)
-            scores = scores + mask
+            if not self.shares_masks:
+                scores = scores + mask
+            elif precision in HALVES:
+                scores = scores + mask.repeat(x.shape[0] // mask.shape[0], 1, 1, 1)
+            else:  # Or OpenVINO would store the sum of mask and position for every window.
+                scores = (scores.unflatten(0, (-1, mask.shape[0])) + mask).flatten(0, 1)
         mixed = lower(lower(scores, precision).softmax(-1), precision) @ v.transpose(1, 2)
         mixed = lower(mixed, precision).transpose(1, 2)[..., : self.head]
         out: Tensor = self.proj(mixed.flatten(2).float())

@@ -1,21 +1,19 @@
 """The rewrites that depend on the size or the device, for any network after substitution."""
 
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 
 from toolkit.compiler.passes import attention
 from toolkit.compiler.passes.analysis import record_shapes
-from toolkit.compiler.passes.markers import MarkedSwin, each_group
+from toolkit.compiler.passes.markers import MarkedSwin, one_by_one
 from toolkit.compiler.passes.substitution import dran, qae, swin
 from toolkit.compiler.passes.windows import WindowedBlocks
 from toolkit.networks.contract import Contract
 from toolkit.networks.ctformer import CTformer
 from toolkit.networks.swin import SwinBlock
 from toolkit.spec import GROUPS, Shape
-
-TILES_AT_ONCE = 2
 
 
 def rewrite(
@@ -42,7 +40,7 @@ def rewrite(
             applied.append("merged quadratic convolutions")
     applied += _order_windows(network, shape, fused, marked=marked)
     if shape is not None and for_cpu and type(network) is CTformer:
-        network.denoise_tiles = _in_groups(network.denoise_tiles)  # type: ignore[method-assign,assignment]
+        network.denoise_tiles = partial(one_by_one, network.denoise_tiles)  # type: ignore[method-assign]
         applied.append(GROUPS)
     return network, list(dict.fromkeys(applied))
 
@@ -69,11 +67,3 @@ def _order_windows(
         if marked:
             foreign.block = MarkedSwin(foreign.block, [block])
     return applied
-
-
-def _in_groups(denoise: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    def run(tiles: Tensor) -> Tensor:
-        groups = tiles.unflatten(0, (-1, math.gcd(len(tiles), TILES_AT_ONCE)))
-        return each_group(denoise, groups).flatten(0, 1)
-
-    return run

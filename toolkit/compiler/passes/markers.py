@@ -43,11 +43,13 @@ def _weights(block: SwinBlock) -> list[nn.Parameter]:
     return [constant(found[name]) for name in SWIN_WEIGHTS]
 
 
-def each_group(body: Callable[[Tensor], Tensor], groups: Tensor) -> Tensor:
-    """Apply `body`, which keeps the shape, along the first axis. In a graph that is a Loop."""
+def one_by_one(body: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    """Apply `body`, which keeps the shape, to each item alone. In a graph that is a Loop."""
+    items = batch[:, None]
     if not torch.onnx.is_in_onnx_export():
-        return torch.stack([body(group) for group in groups])
-    return _marker(STACK, (body(_marker(PICK, (groups,), groups.shape[1:], {})),), groups.shape, {})
+        return torch.cat([body(item) for item in items])
+    result = body(_marker(PICK, (items,), items.shape[1:], {}))
+    return _marker(STACK, (result,), items.shape, {}).flatten(0, 1)
 
 
 def _marker(name: str, inputs: Sequence[Tensor], shape: Any, attributes: Any) -> Tensor:

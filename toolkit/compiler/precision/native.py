@@ -1,8 +1,8 @@
 """Compiles a model to native code, in the fastest arithmetic that passes verification."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 import onnx
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from toolkit.compiler.backends import Target, build
 from toolkit.compiler.native import reader
 from toolkit.compiler.native.driver import compile_graph
-from toolkit.compiler.native.graph import Node, Sum, in_order
+from toolkit.compiler.native.graph import Node, Sum, Swin, in_order
 from toolkit.compiler.native.lowering import Options
 from toolkit.compiler.runners import program_runner, reference_of
 from toolkit.datasets.samples import in_unit
@@ -20,7 +20,7 @@ from toolkit.models import Model, shipped_graph
 from toolkit.runtimes import NATIVE, PORTABLE, Batch, processor
 from toolkit.runtimes.threads import thread_count
 from toolkit.simulation.scenes import CLUTTER, phantom, scene
-from toolkit.spec import FLOOR_HU, Budget, Reduction, Spec, Trial
+from toolkit.spec import FLOOR_HU, Budget, Precision, Reduction, Spec, Trial
 from toolkit.validation import parity
 from toolkit.validation.limits import VERIFIED_SHARE, Request, int16_budget
 
@@ -63,16 +63,30 @@ class _Compiler:
         self._name, self._output, self._spec, self._reference = name, output, spec, reference
 
     def in_int16(self, budget: Budget) -> tuple[bytes, Spec]:
-        program, kinds = self._compile(int16=True)
+        """Swin blocks round a tenth as much as convolutions, so they may pass where those fail."""
+        options = Options(processor.chosen(), int16_convolutions=True, int16_swin=True)
+        with ThreadPoolExecutor(1) as pool:  # LLVM compiles while the reference loads and runs.
+            compiling = pool.submit(compile_graph, self._output, options, thread_count())
+            answers = [self._reference.run(batch) for batch, _ in self._hard_images]
+        try:
+            return self._reduced(*compiling.result(), answers, budget)
+        except VerificationError:
+            if not any(isinstance(node, Swin) for node in in_order(self._output)):
+                raise
+        options = Options(processor.chosen(), int16_swin=True)
+        return self._reduced(*compile_graph(self._output, options, thread_count()), answers, budget)
+
+    def _reduced(
+        self, program: bytes, kinds: list[str], answers: list[Batch], budget: Budget
+    ) -> tuple[bytes, Spec]:
         if not kinds:
-            raise NotCovered(f"{self._name} has no layer that is wide enough for int16")
-        counts = Counter(kinds).items()
-        layers = {f"{kind} {i + 1}": "int16" for kind, count in counts for i in range(count)}
-        reduction = Reduction(budget=budget, data_slices=0, layers=layers, held_back={})  # type: ignore[arg-type]
+            raise NotCovered(f"{self._name} has no layer that gains from int16")
+        layers: dict[str, Precision] = {f"{kind} {i + 1}": "int16" for i, kind in enumerate(kinds)}
+        reduction = Reduction(budget=budget, data_slices=0, layers=layers, held_back={})
         spec = replace(self._spec, version=2, precision="int16", reduction=reduction)
         run, name = program_runner(program, spec, NATIVE, "cpu"), f"{self._name} in int16"
-        for batch, parts in self._hard_images():
-            output, expected = run(batch), self._reference.run(batch)
+        for (batch, parts), expected in zip(self._hard_images, answers, strict=True):
+            output = run(batch)
             for case, rows in parts.items():
                 pair = output[:, :, rows], expected[:, :, rows]
                 parity.check(name, case, *pair, spec, budget.times(VERIFIED_SHARE))
@@ -86,26 +100,24 @@ class _Compiler:
             return self._exact(winograd=False)
 
     def _exact(self, *, winograd: bool) -> tuple[bytes, Spec]:
-        program, _ = self._compile(winograd=winograd)
+        options = Options(processor.chosen(), winograd=winograd)
+        program, _ = compile_graph(self._output, options, thread_count())
         spec, runs = self._spec, {NATIVE: program_runner(program, self._spec, NATIVE, "cpu")}
         cases = {"phantom": in_unit(phantom(spec.usual_shape), spec), **self._empty_air()}
         parity.compare(self._name, runs, self._reference, cases, spec)
         return program, spec
 
-    def _compile(self, **choices: bool) -> tuple[bytes, list[str]]:
-        return compile_graph(self._output, Options(processor.chosen(), **choices), thread_count())
-
-    def _hard_images(self) -> Iterator[tuple[Batch, dict[str, slice]]]:
+    @cached_property
+    def _hard_images(self) -> list[tuple[Batch, dict[str, slice]]]:
         """Each with the rows of its cases. Two share an image, since the reference is slow."""
         batch, channels, height, width = shape = self._spec.usual_shape
-        half = height // 2
+        half, images = height // 2, []
         for seed in range(min(math.ceil(PIXELS / math.prod(shape)), MOST_IMAGES)):
             crowded = scene((batch, channels, half, width), 3 * seed + 1, CLUTTER)
             body = phantom((batch, channels, height - half, width), seed)
             parts = {"crowded metal": slice(half), "phantom": slice(half, None)}
-            yield in_unit(np.concatenate([crowded, body], 2), self._spec), parts
-        for case, air in self._empty_air().items():
-            yield air, {case: slice(None)}
+            images.append((in_unit(np.concatenate([crowded, body], 2), self._spec), parts))
+        return images + [(air, {case: slice(None)}) for case, air in self._empty_air().items()]
 
     def _empty_air(self) -> dict[str, Batch]:
         """A norm over the whole image magnifies any rounding where the image is flat."""

@@ -39,32 +39,36 @@ def _fit_log2_tail(degree: int) -> list[float]:
 
 
 EXP2, LOG2_TAIL = _fit_exp2(5), _fit_log2_tail(6)
+# These are off by about as much as int16 rounds.
+ROUGH_EXP2, ROUGH_LOG2_TAIL = _fit_exp2(3), _fit_log2_tail(4)
+LONGEST_CHAIN = 5
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Even and odd powers apart, since two short chains take less time than one long one."""
-    square = x * x
-    even, odd = (
-        reduce(lambda total, c: total * square + c, half[-2::-1], full(half[-1], x.length))
-        for half in (coefficients[::2], coefficients[1::2])
-    )
-    return odd * x + even
+    """By Horner's rule. A long one is split into even and odd powers, which run side by side."""
+    if len(coefficients) > LONGEST_CHAIN:
+        square = x * x
+        return polynomial(square, coefficients[1::2]) * x + polynomial(square, coefficients[::2])
+    highest = full(coefficients[-1], x.length)
+    return reduce(lambda total, c: total * x + c, coefficients[-2::-1], highest)
 
 
-def exp2(x: Value) -> Value:
+def exp2(x: Value, *, rough: bool = False) -> Value:
     """For x from -127, which gives 0, to 128, which gives infinity."""
     whole = x + (ROUNDER + EXPONENT_BIAS)
     power = (whole.bits_as(INT) << FRACTION_BITS).bits_as(FLOAT)
-    return polynomial(x - (whole - (ROUNDER + EXPONENT_BIAS)), EXP2) * power
+    fraction = x - (whole - (ROUNDER + EXPONENT_BIAS))
+    return polynomial(fraction, ROUGH_EXP2 if rough else EXP2) * power
 
 
 def exp(x: Value) -> Value:
     return exp2(at_most(at_least(x * LOG2_E, -EXPONENT_BIAS), EXPONENT_BIAS + 1))
 
 
-def gelu(x: Value) -> Value:
+def gelu(x: Value, *, rough: bool = False) -> Value:
     size = at_most(intrinsic("fabs", x), FARTHEST)
-    return at_least(x, 0) - size * exp2(polynomial(size, LOG2_TAIL))
+    tail = exp2(polynomial(size, ROUGH_LOG2_TAIL if rough else LOG2_TAIL), rough=rough)
+    return at_least(x, 0) - size * tail
 
 
 def erf(x: Value) -> Value:

@@ -120,7 +120,7 @@ class _Window:
             self._prepare(self.x + t, padded, width, normalize=True)
             self._linear(FC1, width, kernel.hidden, self.hidden, self.batch)
             for at, n in chunks(kernel.hidden * self.batch, isa().registers // 4 * self.lanes):
-                self.hidden.store(at, gelu(self.hidden.load(at, n)))
+                self.hidden.store(at, gelu(self.hidden.load(at, n), rough=kernel.int16))
             self._prepare(self.hidden, self.batch, kernel.hidden)
             self._linear(FC2, kernel.hidden, width, self.x + t, padded, add=True)
         for pixels, channels, square in self._squares(1):
@@ -241,7 +241,7 @@ class _Window:
             # Two keys in one vector interleave their instructions.
             peak = shuffle(highest, highest, range(count * batch))
             scores = self.scores.load(first * batch, count * batch)
-            weights = exp2(at_least(scores - peak, LEAST_EXPONENT))
+            weights = exp2(at_least(scores - peak, LEAST_EXPONENT), rough=self.kernel.int16)
             self.scores.store(first * batch, weights)
             for i in range(count):
                 total.value += shuffle(weights, weights, range(i * batch, (i + 1) * batch))
