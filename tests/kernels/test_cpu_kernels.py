@@ -100,12 +100,12 @@ def test_transposed_convolutions(isa, seed):
 
 
 @on_each
-@pytest.mark.parametrize(("channels", "taps"), [(32, 1), (64, 3), (74, 3), (1031, 1)])
+@pytest.mark.parametrize(("channels", "taps"), [(128, 1), (64, 3), (74, 3), (1031, 1)])
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e15])
 def test_int16_cannot_overflow(isa, channels, taps, size):
     """The sum is largest where an input is parallel to the weights."""
     rng = np.random.default_rng(0)
-    rows = np.vstack([np.ones(channels), np.eye(channels)[0], normal(rng, 30, channels)])
+    rows = np.vstack([np.ones(channels), np.eye(channels)[0], normal(rng, 126, channels)])
     weight = np.tile(np.float32(rows)[..., None, None], (taps, taps))
     x = np.float32(np.tile(np.vstack([rows, -rows]).T[None, :, None], (6, 1)).repeat(6, 3) * size)
     found = run_node("Conv", x, weight, isa=isa, int16=True)
@@ -115,9 +115,9 @@ def test_int16_cannot_overflow(isa, channels, taps, size):
 
 @on_each
 def test_int16_gives_no_finite_number_for_what_it_cannot_hold(isa):
-    weight = np.ones((32, 32, 1, 1), np.float32)
+    weight = np.ones((32, 32, 3, 3), np.float32)
     for value in (1e30, np.inf):
-        x = np.full((1, 32, 2, 3), value, np.float32)
+        x = np.full((1, 32, 4, 5), value, np.float32)
         assert not np.isfinite(run_node("Conv", x, weight, isa=isa, int16=True)).any()
     assert not run_node("Conv", np.zeros_like(x), weight, isa=isa, int16=True).any()
 

@@ -11,14 +11,15 @@ from toolkit.compiler.native.graph import Array, Node, Pair
 from toolkit.compiler.native.layers import merge_groups
 from toolkit.compiler.native.steps import ZEROS, Read, Step, round_up
 from toolkit.kernels.cpu import pixelwise, task
-from toolkit.kernels.cpu.conv import Convolution, Geometry, NarrowConvolution
-from toolkit.kernels.cpu.matmul import MOST_INT16_DEPTH
+from toolkit.kernels.cpu.conv import DirectConvolution, Geometry, NarrowConvolution
+from toolkit.kernels.cpu.matmul import MOST_INT16_DEPTH, MOST_ROWS
 from toolkit.kernels.cpu.swin import SwinBlock
+from toolkit.kernels.cpu.winograd import WinogradConvolution
 from toolkit.runtimes.processor import InstructionSet
 
 MOST_NARROW_OUTPUTS = 4
 # With fewer channels, Winograd's transforms and int16's scaling cost more than they save.
-FEWEST_FOR_WINOGRAD, FEWEST_FOR_INT16 = 8, 32
+FEWEST_FOR_WINOGRAD, FEWEST_FOR_INT16, FEWEST_FOR_INT16_1X1 = 8, 32, 128
 # The side of a Winograd tile, by the taps along it.
 TILES = {1: 1, 2: 3, 3: 4, 4: 3, 5: 4, 6: 3, 7: 2}
 # Larger transforms than this magnify the rounding of int16 too much.
@@ -180,29 +181,39 @@ def _narrow_convolution(node: graph.Conv, isa: InstructionSet) -> Step:
 def _convolution(node: graph.Conv, group: Group, options: Options) -> Step:
     geometry, lanes = _geometry(node), options.isa.lanes
     inputs, outputs, (down, across) = sum(geometry.inputs), geometry.outputs, geometry.taps
-    tile = (1, 1)
-    if options.winograd and node.stride == (1, 1) and max(down, across) in TILES and not node.exact:
-        tile = (TILES[down], TILES[across]) if min(inputs, outputs) >= FEWEST_FOR_WINOGRAD else tile
-    # Only where a pixel's channels are gathered together can a group take its own.
-    most = node.groups if tile != (1, 1) or geometry.taps == (1, 1) else 1
-    divisors = (n for n in range(most, 1, -1) if node.groups % n == 0)
+    narrowest, pointwise = min(inputs, outputs), down == across == 1
+    if node.exact or node.stride != (1, 1) or max(down, across) not in TILES:
+        return _direct_convolution(node, group, options.isa)
+    divisors = (n for n in range(node.groups, 1, -1) if node.groups % n == 0)
     groups = next((n for n in divisors if not outputs // n % lanes and not inputs // n % 2), 1)
-    weight = np.vstack(
-        [merge_groups(w, node.groups // groups) for w in np.split(node.weight, groups)]
-    )
-    kernel = Convolution(geometry, groups, tile, SMALL_BLOCK, False, 1, ())
-    fits = kernel.depth <= MOST_INT16_DEPTH and max(kernel.points) <= MOST_INT16_POINTS
-    wide = min(inputs, outputs) >= FEWEST_FOR_INT16
-    if options.int16_convolutions and fits and wide and not node.exact:
-        depth = kernel.depth // groups
+    tile = TILES[down], TILES[across]
+    kernel = WinogradConvolution(geometry, groups, tile, SMALL_BLOCK, False, 1, ())
+    fits = inputs <= MOST_INT16_DEPTH and max(kernel.points) <= MOST_INT16_POINTS
+    wide = narrowest >= (FEWEST_FOR_INT16_1X1 if pointwise else FEWEST_FOR_INT16)
+    if options.int16_convolutions and fits and wide:
+        depth = inputs // groups
         sizes = (n for n in range(SEGMENT, SEGMENT // 3, -2) if depth % n == 0)
         kernel = replace(kernel, int16=True, segments=depth // next(sizes, depth))
+    gains = kernel.int16 or groups > 1 if pointwise else options.winograd
+    if not gains or narrowest < FEWEST_FOR_WINOGRAD:
+        return _direct_convolution(node, group, options.isa)
+    parts = np.split(node.weight, groups)
+    weight = np.vstack([merge_groups(part, node.groups // groups) for part in parts])
     constants = kernel.pack(weight, options.isa)
     if constants[0].nbytes > CACHED_WEIGHT_BYTES:
         kernel = replace(kernel, block=LARGE_BLOCK)
     step = _step(kernel, group.output, _patches(node, kernel.period), *constants)
     step.tile, step.fewest_pixels = kernel.period, 2 * kernel.block * math.prod(tile)
     step.cycles += constants[0].size / math.prod(tile) / lanes / 1.5
+    return _with_epilogue(step, group)
+
+
+def _direct_convolution(node: graph.Conv, group: Group, isa: InstructionSet) -> Step:
+    kernel, tile = DirectConvolution(_geometry(node), ()), (1, MOST_ROWS)
+    weight = kernel.pack(merge_groups(node.weight, node.groups), isa)
+    step = _step(kernel, group.output, _patches(node, tile), weight)
+    step.tile, step.fewest_pixels = tile, 2 * LARGE_BLOCK
+    step.cycles += weight.size / isa.lanes / 2
     return _with_epilogue(step, group)
 
 

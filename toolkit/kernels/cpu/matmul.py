@@ -32,12 +32,25 @@ from toolkit.runtimes.processor import InstructionSet
 INPUT_LENGTH, WEIGHT_LENGTH, MOST_INT16_DEPTH = 32700, 65000, 16384
 # Keeps a vector of zeros from being divided by zero.
 TINY = 1e-30
-UNROLL = 2
+UNROLL, MOST_ROWS = 2, 12
 
 
 def most_columns(target: InstructionSet) -> int:
     """The vectors across a tile of sums. With six rows, that takes three registers in four."""
     return target.registers // 8
+
+
+def rows_for(columns: int) -> int:
+    """The rows of a tile of sums, which divide MOST_ROWS."""
+    return MOST_ROWS if 2 * columns <= most_columns(isa()) else MOST_ROWS // 2
+
+
+def panels(matrices: NDArray[Any], groups: int, target: InstructionSet) -> NDArray[Any]:
+    """Lay (matrices, outputs, words) out for `product`, in panels as wide as a tile of sums."""
+    matrices = np.pad(matrices, [(0, 0), (0, -matrices.shape[1] % target.lanes), (0, 0)])
+    each, most = matrices.shape[1] // groups, most_columns(target) * target.lanes
+    cuts = [group * each + c for group in range(groups) for c in range(0, each, most)]
+    return np.concatenate([part.mT.ravel() for part in np.split(matrices, cuts[1:], 1)])
 
 
 def quantize(weight: NDArray[Any]) -> tuple[NDArray[np.int16], NDArray[np.float32]]:

@@ -123,8 +123,11 @@ class Output:
         self._epilogue, self._channels = epilogue, channels
         self._rows = task.record.follow(Field.OUTPUT)
         self._tables = {t.read: task.rows(t.read) for t in epilogue if isinstance(t, Pixel)}
-        constants = (term.number for term in epilogue if isinstance(term, Constant))
-        self._constants = {number: task.constant(number) for number in constants}
+        constants = [term for term in epilogue if isinstance(term, Constant)]
+        self._vectors = {t.number: task.constant(t.number) for t in constants if t.per_channel}
+        self._numbers = {
+            t.number: task.constant(t.number).load(0) for t in constants if not t.per_channel
+        }
 
     def go_to(self, y: Index) -> None:
         self._row = self._rows.follow(y)
@@ -133,16 +136,16 @@ class Output:
     def store(self, x: Index, channel: Index, length: int, result: Value | None = None) -> None:
         """Write so many channels of one pixel of the row."""
         values: list[Value] = []
-
-        def load(memory: Memory, per_channel: bool) -> Value:
-            return memory.load(channel, length) if per_channel else full(memory.load(0), length)
-
         for term in self._epilogue:
             match term:
-                case Constant(number, per_channel):
-                    values.append(load(self._constants[number], per_channel))
-                case Pixel(read, pitch, per_channel):
-                    values.append(load(self._operands[read] + x * pitch, per_channel))
+                case Constant(number, True):
+                    values.append(self._vectors[number].load(channel, length))
+                case Constant(number):
+                    values.append(full(self._numbers[number], length))
+                case Pixel(read, pitch, True):
+                    values.append((self._operands[read] + x * pitch).load(channel, length))
+                case Pixel(read, pitch):
+                    values.append(full(self._operands[read].load(x * pitch), length))
                 case Function(name, arguments):
                     values.append(FUNCTIONS[name](*(values[i] for i in arguments)))
                 case Result():
