@@ -15,8 +15,10 @@ from toolkit import networks, runtimes
 from toolkit.compiler.onnx.tracing import export_graph
 from toolkit.compiler.passes.manager import rewrite
 from toolkit.compiler.tensorrt.engine import build_plan
-from toolkit.models import resolve
+from toolkit.inference.denoiser import Denoiser
+from toolkit.models import Model, resolve
 from toolkit.networks.contract import Contract, describe
+from toolkit.runtimes import processor
 from toolkit.runtimes.torch import Eager
 from toolkit.simulation.scenes import phantom
 
@@ -32,6 +34,7 @@ SMALLER = {
     "mmd": {"depth": 5, "width": 8},
     "resnet": {"blocks": 2},
 }
+NOT_NATIVE = ("dwr", "dran", "ctformer", "transct", "transct-ldct")
 SCALING = {"range": (-1024, 3071), "normalize": (-1024, 3071)}
 
 
@@ -52,6 +55,9 @@ def test_it_exports_and_matches_at_a_size_and_batch_that_were_not_traced(name):
     for runtime in ("onnxruntime", "openvino"):
         output = runtimes.backend(runtime).start(graph, spec, image.shape, "cpu").run(image)
         assert max_error(output, expected) < 0.05, runtime
+    if processor.supported() and name not in NOT_NATIVE:
+        exported = Model(name, "onnx", spec, None, graph)
+        assert max_error(Denoiser(exported, "native")(image), expected) < 0.05
     if importlib.util.find_spec("tensorrt_rtx") is None:
         pytest.skip("TensorRT-RTX is not installed")
     assert build_plan(graph, replace(spec, batch=len(image), max_side=512))

@@ -31,7 +31,8 @@ PIXELS, MOST_IMAGES = 2**18, 8
 def compile_verified(model: Model, spec: Spec, request: Request) -> tuple[bytes, Spec]:
     """Return an executable for the shape in `spec`, and its Spec. Raises NotCovered."""
     # An exported file stays in fp32, unless int16 is asked for.
-    in_int16 = request.reduces or (request.precision is None and model.kind == "module")
+    by_choice = model.kind == "module" and request.precision in (None, "auto")
+    in_int16 = by_choice or request.precision == "int16"
     source = shipped_graph(model) or model
     # OpenVINO takes this same graph, if it comes to that.
     graph, spec = build(source, spec, Target.at(PORTABLE, "cpu"))
