@@ -1,6 +1,7 @@
 MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 BIN := .venv/bin
+RUNTIME := $(if $(findstring Linux x86_64,$(shell uname -sm)),native,openvino)
 SAMPLE := from pydicom.data import get_testdata_file as path; \
 	print(path('CT_small.dcm', download=False))
 
@@ -14,7 +15,7 @@ demo: .venv/.demo
 	@cp "$$($(BIN)/python -c "$(SAMPLE)")" demo/slice.dcm
 	$(BIN)/toolkit denoise demo/slice.dcm -o demo/denoised.dcm --model demo/ct-dfds.onnx --preview demo/before-after.png
 	@printf '\n3/3 Timing a 512x512 slice, beside a plain export.\n'
-	$(BIN)/toolkit bench --res 512 --runtime openvino
+	$(BIN)/toolkit bench --res 512 --runtime $(RUNTIME)
 	@$(ON_WANTED) || echo "This ran without ONNX Runtime, which needs Python $(WANTED)."
 	@echo "Open demo/before-after.png: it shows the slice before and after, and what was removed."
 	@echo "Next, try your own images, or a report on what the model does to an image:"

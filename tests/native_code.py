@@ -16,7 +16,7 @@ from toolkit.compiler.native.lowering import Options
 from toolkit.kernels.cpu import language, matmul
 from toolkit.runtimes import native, processor
 
-needs_native = pytest.mark.skipif(not processor.supported(), reason=processor.obstacle())
+needs_native = pytest.mark.skipif(not processor.supported(), reason="this CPU has no AVX2")
 # The layouts and loops of AVX-512, in instructions that every supported CPU has.
 SIXTEEN_LANES = dataclasses.replace(processor.AVX2, lanes=16, registers=32)
 TARGETS = [

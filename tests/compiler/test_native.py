@@ -156,3 +156,15 @@ def test_crops_and_pads_in_any_order(seed):
 def test_what_it_does_not_cover_is_refused_with_the_reason(node, constant, reason):
     with pytest.raises(NotCovered, match=reason):
         reader.read(model_of([node], {"c": constant}), (4, 4, 4, 4))
+
+
+def test_code_may_be_loaded_at_any_distance_from_its_constants(tiny_onnx):
+    """LLVM ends the process if a relocation overflows, which takes a crowded address space."""
+    output = reader.read(onnx.load(tiny_onnx), (1, 1, 32, 32))
+    program, _ = compile_graph(output, Options(processor.chosen()), 1)
+    kinds = set()
+    for code in msgspec.msgpack.decode(program, type=native.Executable).objects:
+        for section in native.llvm.ObjectFileRef.from_data(code).sections():
+            if (section.name() or b"").startswith(b".rela"):
+                kinds.update(np.frombuffer(section.data(), "<u4")[2::6].tolist())
+    assert kinds == {1}  # R_X86_64_64

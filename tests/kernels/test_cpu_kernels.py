@@ -283,3 +283,12 @@ run_node("Conv", np.ones((1, 8, 7, 7), "f4"), np.ones((8, 8, 3, 3), "f4"))
     tests = Path(__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", code], cwd=tests, check=False)
     assert done.returncode == -signal.SIGSEGV
+
+
+@on_each
+def test_concatenation_of_views(isa):
+    x = normal(np.random.default_rng(0), 1, 7, 9, 12)
+    left = graph.view(image := image_of(x), graph.Extent(9, 6, 3), (0, 0, 2), (1, 2))
+    right = graph.view(image, graph.Extent(9, 6, 7), (0, 5, 0))
+    found = execute(graph.concat([left, right]), x, isa)
+    np.testing.assert_array_equal(found, np.concatenate([x[:, 2:5, :, ::2], x[..., 5:11]], 1))

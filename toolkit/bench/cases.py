@@ -22,29 +22,33 @@ def list_cases(
     cases = []
     for device in devices:
         working = []
-        for runtime, entry in reversed(runtimes.RUNTIMES.items()):
-            if (
-                device not in entry.devices
-                or not entry.takes(model.kind)
-                or only not in (None, runtime)
-            ):
-                continue
+        for runtime in reversed(runtimes.able(model.kind, device)):
             ours = _case(model, runtime, device, Request())
-            if model.kind == "module":
-                cases += [] if runtime == NATIVE else _baselines(ours)
-                working += [runtime] if ours.status == "ok" else []
-            cases.append(ours)
-        if NATIVE in working:
-            working.remove(NATIVE)
-            # The first is its default.
-            own = [each for each in requests if each.precision in ("int16", "auto") or not working]
-            cases += [_case(model, NATIVE, device, each) for each in (Request("int16"), *own)]
-            others = [each for each in requests if each.precision != "int16"]
-        else:
-            others = list(requests)
+            if runtime == NATIVE:
+                cases += _native(model, ours, requests, only)
+                continue
+            # Native code has no plain form, so it is set beside the plain exports.
+            rival = only == NATIVE and runtimes.RUNTIMES[runtime].loads == "onnx"
+            if model.kind == "module" and (rival or only in (None, runtime)):
+                cases += _baselines(ours)
+            if only in (None, runtime):
+                cases.append(ours)
+                working += [runtime] if model.kind == "module" and ours.status == "ok" else []
+        others = [each for each in requests if each.precision != "int16" or only or device != "cpu"]
         for runtime in working[-1:] if device == "cpu" else working:
             cases += [_case(model, runtime, device, request) for request in others]
     return list(dict.fromkeys(cases))
+
+
+def _native(model: Model, exact: Case, requests: Sequence[Request], only: str | None) -> list[Case]:
+    if only not in (None, NATIVE) or model.spec.precision != "fp32":
+        return []
+    own = [each for each in requests if only or each.precision in ("int16", "auto")]
+    if model.kind == "module":
+        own.insert(0, Request("int16"))  # Its default.
+    else:
+        own = [each for each in own if each.precision == "int16"]
+    return [exact, *(_case(model, NATIVE, "cpu", each) for each in own if exact.status == "ok")]
 
 
 def with_speedups(cases: list[Case]) -> list[Case]:

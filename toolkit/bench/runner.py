@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from toolkit.bench.accuracy import Accuracy
 from toolkit.bench.cases import with_speedups
 from toolkit.bench.job import Job, Timing, prepare
-from toolkit.bench.results import Case
+from toolkit.bench.results import Case, Status
 from toolkit.errors import Progress, ToolkitError, first_line
 from toolkit.models import Model
 from toolkit.runtimes import NATIVE, RUNTIMES
@@ -57,7 +57,10 @@ class Runner:
                 self.stop = (time.monotonic() + self.deadline) / 2
             try:
                 if isinstance(job := self._prepared(case), str):
-                    results[case] = replace(case, status="not run", reason=job)
+                    # With int16 declined, the default is fp32. With that too, nothing of ours ran.
+                    alone = {c.runtime for c in cases if c.variant == "ours"} == {NATIVE}
+                    status: Status = "failed" if alone and case.precision == "fp32" else "not run"
+                    results[case] = replace(case, status=status, reason=job)
                     continue
                 timings[case].append(self._in_process("time", job, Timing))
                 results[case] = self._summarise(case, job.spec, timings[case])

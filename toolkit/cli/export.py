@@ -9,7 +9,6 @@ from toolkit.cli.display import progress_bar, say
 from toolkit.cli.network import with_network_options
 from toolkit.cli.process import tune_for_pytorch
 from toolkit.cli.summary import show_layout, show_reduction, show_verification
-from toolkit.spec import GROUPS
 
 
 @with_network_options
@@ -84,9 +83,6 @@ def command(
     say(f"Wrote {exported.path} ({megabytes:.1f} MB): {form}.")
     if spec.engine is None and "bf16" in spec.precisions:
         say("It has bf16 layers, which OpenVINO and TensorRT load, but not ONNX Runtime.")
-    portable = spec.engine is None and GROUPS not in spec.rewrites
-    if portable and device is None and precision != "fp16":
-        say("For the most speed with toolkit on a CPU, export with --res and --device cpu.")
     if spec.engine is not None:
         say(f"Built with {spec.engine.library} {spec.engine.version}. Keep its .json beside it.")
         if spec.verification is None:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from toolkit import cache, runtimes
 from toolkit.compiler.backends import Target, build
-from toolkit.compiler.precision.native import compile_verified
 from toolkit.errors import Progress
 from toolkit.kernels.triton import support
 from toolkit.models import Model
@@ -45,6 +44,8 @@ def make_program(
     Native code comes verified, and the caller verifies any other program.
     """
     if target.program_kind == "native":
+        from toolkit.compiler.precision.native import compile_verified
+
         return compile_verified(model, spec, request)
     # On a GPU, PyTorch has the kernels to try in fp32 too.
     may_fuse = (target.program_kind, target.device) == ("module", "cuda")

@@ -4,16 +4,23 @@ import warnings
 
 from msgspec.structs import replace
 
-from toolkit import cache
+from toolkit import cache, runtimes
 from toolkit.compiler import pipeline
 from toolkit.compiler.backends import Target, build
 from toolkit.compiler.runners import graph_runner, median_times
 from toolkit.datasets.samples import in_unit
-from toolkit.errors import NotCovered, Progress, ToolkitWarning, VerificationError, first_line
+from toolkit.errors import (
+    NotCovered,
+    Progress,
+    ToolkitWarning,
+    UnavailableError,
+    VerificationError,
+    first_line,
+)
 from toolkit.inference import first_use
 from toolkit.inference.first_use import Started
 from toolkit.models import Model, shipped_graph
-from toolkit.runtimes import NATIVE, PORTABLE, processor
+from toolkit.runtimes import NATIVE, PORTABLE
 from toolkit.simulation.scenes import phantom
 from toolkit.spec import Shape
 from toolkit.validation.limits import Request
@@ -31,7 +38,7 @@ def start(
     model: Model, shape: Shape, workers: int, request: Request, progress: Progress
 ) -> tuple[str, Started]:
     """Start `model`, and name its runtime. Where that is OpenVINO, a warning says why."""
-    name, reason = None, processor.obstacle()
+    name, reason = None, _obstacle()
     if not reason:
         name = pipeline.entry_name(model, _NATIVE, request, shape, "objection")
         # An empty entry says that there is none.
@@ -53,10 +60,20 @@ def start(
     return PORTABLE if reason else NATIVE, started
 
 
+def _obstacle() -> str:
+    try:
+        runtimes.backend(NATIVE).check("cpu")
+    except UnavailableError as error:
+        return first_line(error)
+    return ""
+
+
 def _outrun(
     model: Model, shape: Shape, native: Started, request: Request, progress: Progress
 ) -> str:
     """Say so if a mix on OpenVINO is faster. One is slow to find, so first see if it could be."""
+    from toolkit.runtimes import processor  # It needs llvmlite, which a GPU host may lack.
+
     progress(f"Timing {NATIVE} and {PORTABLE}", 0, None)
     source, image = shipped_graph(model) or model, in_unit(phantom(shape), model.spec)
     exact = build(source, replace(model.spec, batch=shape[0], size=shape[2:]), _PORTABLE)

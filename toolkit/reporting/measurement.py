@@ -211,8 +211,9 @@ def _speed(
         progress=progress,
         **options,
     ).models
+    needed = {"fp32", ran.precision, request.precision}
     for case in result.cases:
-        if case.variant == "ours" and case.status != "ok":
+        if case.variant == "ours" and case.status != "ok" and case.precision in needed:
             raise ToolkitError(f"{ran.name} could not be timed: {case.reason}\nRun toolkit bench.")
     # The reason that a plain case failed could name a path.
     return replace(result, cases=timed(result))

@@ -43,14 +43,17 @@ def supported() -> tuple[InstructionSet, ...]:
     return tuple(isa for isa in INSTRUCTION_SETS.values() if all(map(found.get, isa.features)))
 
 
-def obstacle() -> str:
-    return "" if supported() else "native needs Linux on an x86-64 CPU with AVX2"
-
-
 def chosen() -> InstructionSet:
     """The fastest, unless the environment names one."""
-    if reason := obstacle():
-        raise UnavailableError(f"{reason}.\nUse --runtime openvino.")
+    step = "Use --runtime openvino."
+    if not supported():
+        raise UnavailableError(f"native needs Linux on an x86-64 CPU with AVX2.\n{step}")
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise UnavailableError(
+            f"This system forbids running code compiled in memory.\n{step}"
+        ) from error
     names = [isa.name for isa in supported()]
     name = os.environ.get(VARIABLE) or names[0]
     if name not in names:
@@ -72,6 +75,7 @@ def target_machine(isa: InstructionSet) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = ",".join(f"+{feature}" for feature in isa.features)
+    # Loading may put code and its constants gigabytes apart, so addresses have all 64 bits.
     return llvm.Target.from_default_triple().create_target_machine(
-        isa.level, features, opt=2, reloc="pic", codemodel="small"
+        isa.level, features, opt=2, reloc="static", codemodel="large"
     )

@@ -61,7 +61,8 @@ def lower(group: Group, options: Options) -> Step:
             return _summation(node, group)
         case graph.Swin():
             return _swin(node, options)
-    kernel = pixelwise.Concatenation(tuple(part.shape.channels for part in node.inputs))
+    channels = tuple(part.shape.channels for part in node.inputs)
+    kernel = pixelwise.Concatenation(channels, tuple(map(_pitch, node.inputs)))
     parts = [_read(part, node.shape.height, node.shape.width) for part in node.inputs]
     return _step(kernel, node, parts)
 

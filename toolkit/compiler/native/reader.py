@@ -13,7 +13,7 @@ from toolkit.compiler.native import graph
 from toolkit.compiler.native.axes import Tensor
 from toolkit.compiler.native.graph import Array, Extent, Node
 from toolkit.compiler.native.operators import OPERATORS, swin_blocks
-from toolkit.errors import NotCovered
+from toolkit.errors import NotCovered, first_line
 from toolkit.spec import Shape
 
 # Earlier ones give as attributes what these give as inputs.
@@ -44,8 +44,9 @@ def read(model: onnx.ModelProto, shape: Shape) -> Node:
             outputs = _apply(node, inputs, opsets)
             if any(node.output[len(outputs) :]):
                 raise NotCovered("it has further outputs")
-        except NotCovered as error:
-            why = f", as {error}" if error.args else ""
+        # NumPy and the evaluator raise the others, on a graph whose shapes do not fit.
+        except (NotCovered, ValueError, IndexError, TypeError, RuntimeError) as error:
+            why = f", as {first_line(error)}" if error.args else ""
             raise NotCovered(f"there is no kernel for its {node.op_type}{why}") from None
         values.update(zip(node.output, outputs, strict=False))
     output = values[model.graph.output[0].name]

@@ -85,9 +85,10 @@ class Summation:
 
 @dataclass(frozen=True)
 class Concatenation:
-    """`inputs` has the channels of each map."""
+    """`inputs` has the channels of each map, and `pitches` the words from pixel to pixel."""
 
     inputs: tuple[int, ...]
+    pitches: tuple[int, ...]
 
     def emit(self, task: Task) -> None:
         *starts, channels = accumulate(self.inputs, initial=0)
@@ -95,6 +96,7 @@ class Concatenation:
             out = task.record.follow(Field.OUTPUT).follow(y)
             rows = [task.rows(source).follow(y) for source in range(len(self.inputs))]
             for x in loop(0, task.width):
-                for row, start, width in zip(rows, starts, self.inputs, strict=True):
-                    for c, n in chunks(width, isa().lanes):
-                        out.store(x * channels + start + c, row.load(x * width + c, n))
+                for i, row in enumerate(rows):
+                    for c, n in chunks(self.inputs[i], isa().lanes):
+                        value = row.load(x * self.pitches[i] + c, n)
+                        out.store(x * channels + starts[i] + c, value)
