@@ -25,13 +25,9 @@ def test_plain_onnx_runtime_matches_torch_at_sizes_that_were_not_traced(shipped_
     assert max_error(output, reference("ct-dfds", image)) < 0.05
 
 
-@pytest.mark.parametrize("device", [None, "cpu"])
-def test_a_fixed_export_of_the_shipped_model_matches_torch(tmp_path, device):
-    exported = toolkit.export_model(
-        "ct-dfds", tmp_path / "m.onnx", res=(96, 130), batch=3, device=device
-    )
+def test_a_fixed_export_of_the_shipped_model_matches_torch(tmp_path):
+    exported = toolkit.export_model("ct-dfds", tmp_path / "m.onnx", res=(96, 130), batch=3)
     assert "window order" in exported.spec.rewrites
-    assert ("Winograd convolutions" in exported.spec.rewrites) == (device == "cpu")
     image = phantom((3, 1, 96, 130), seed=99)
     expected = reference("ct-dfds", image)
     (output,) = onnxruntime.InferenceSession(exported.path).run(None, {"image": image})

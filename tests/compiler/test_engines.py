@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -108,15 +109,15 @@ def test_a_dynamic_onnx_file_becomes_an_engine_without_torch(tiny_onnx, tmp_path
     assert (spec.size, spec.batch, spec.min_side, spec.max_side) == (None, 1, 16, 1024)
 
 
-def test_an_onnx_file_for_another_shape_or_for_a_cpu_is_refused(tiny, tiny_fixed, tmp_path):
+def test_an_onnx_file_for_another_shape_or_for_a_cpu_is_refused(tiny_fixed, tmp_path):
     with pytest.raises(ToolkitError, match="built for 40x56"):
         toolkit.export_model(tiny_fixed, tmp_path / "m.engine", res=64)
     with pytest.raises(ToolkitError, match="batches of 4"):
         toolkit.export_model(tiny_fixed, tmp_path / "m.engine", batch=2)
-    tuned = toolkit.export_model(tiny, tmp_path / "cpu.onnx", res=32, device="cpu").path
+    tuned = Path(__file__).parents[1] / "format_1/cpu.onnx"
     with pytest.raises(ToolkitError, match="tuned for a CPU"):
         toolkit.export_model(tuned, tmp_path / "m.engine")
-    assert list(tmp_path.iterdir()) == [tuned]
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_operator_that_tensorrt_lacks_is_named(user_models, tmp_path):

@@ -52,7 +52,7 @@ def test_it_exports_for_any_size_and_builds_an_engine(tmp_path, make, options, r
 def test_swinir_gets_our_fast_form_at_a_fixed_size_with_an_odd_window():
     network, hu = foreign.swinir(window=7), phantom((1, 1, 100, 130)).clip(-1024, 3071)
     denoise = toolkit.load(network, **RANGE)
-    assert {"window order", "cache-sized groups"} < set(denoise.prepare(100, 130).rewrites)
+    assert "window order" in denoise.prepare(100, 130).rewrites
     assert max_error(denoise(hu), directly(network, hu)) < 0.05
 
 

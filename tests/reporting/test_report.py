@@ -52,11 +52,11 @@ def test_the_figures_describe_the_file_on_its_runtime(made):
     folder, figures, _, _ = made
     identity = figures["identity"]
     assert identity["file_sha256"] == hashlib.sha256((folder / NAME).read_bytes()).hexdigest()
-    assert (identity["runtime"], figures["reference"]) == ("openvino", "ct-fast")
+    assert (identity["runtime"], figures["reference"]) == ("native", "ct-fast")
     assert 0 < max(case["max"] for case in figures["parity"]["cases"]) < 0.05
     assert figures["parity"]["cases"][-1]["case"] == "data 1"
     (case,) = figures["speed"]["cases"]
-    assert case["runtime"] == "openvino" and case["median_ms"] > 0 and case["peak_mib"] > 10
+    assert case["runtime"] == "native" and case["median_ms"] > 0 and case["peak_mib"] > 10
     noise = {m["name"]: m["verdict"] for m in figures["physics"]["measures"]}
     assert noise["Noise in water"] == noise["Noise in your slice"] == "better"
 

@@ -16,7 +16,7 @@ from toolkit import cache
 from toolkit.errors import ToolkitError
 from toolkit.runtimes import Batch, Runtime
 from toolkit.runtimes.threads import thread_count, thread_limit
-from toolkit.spec import HALVES, INPUT, Precision, Shape, Spec
+from toolkit.spec import GROUPS, HALVES, INPUT, Precision, Shape, Spec
 
 # Its bindings set NumPy up on first use, and deadlock if two threads do that at once.
 _ = ov.Tensor(np.zeros(1, np.float32)).data
@@ -73,7 +73,9 @@ def precisions(device: str) -> set[Precision]:
 
 
 def start(program: bytes, spec: Spec, shape: Shape, device: str, workers: int = 1) -> Runtime:
-    runtime = WholeGraph(program, shape, workers=workers)
+    # Stored files may pass int8 from Loop to Loop, which OpenVINO's int8 kernels get wrong.
+    rounds_only = GROUPS in spec.rewrites and spec.network != "ctformer"
+    runtime = WholeGraph(program, shape, workers=workers, int8_kernels=not rounds_only)
     _process.runtimes.add(runtime)
     return runtime
 
@@ -82,9 +84,17 @@ class WholeGraph:
     """A graph on OpenVINO's own threads."""
 
     def __init__(
-        self, graph: bytes, shape: Shape, precision: str = "dynamic", workers: int = 1
+        self,
+        graph: bytes,
+        shape: Shape,
+        precision: str = "dynamic",
+        workers: int = 1,
+        *,
+        int8_kernels: bool = True,
     ) -> None:
         config: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+        if not int8_kernels:
+            config["LP_TRANSFORMS_MODE"] = "NO"
         if workers > 1 or thread_limit():
             config |= _unpinned(thread_count() // workers)
         compiled = _compile(graph, {INPUT: shape}, config, precision)

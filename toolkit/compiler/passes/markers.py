@@ -10,7 +10,7 @@ from toolkit.artifacts import SWIN_WEIGHTS
 from toolkit.compiler.passes.quantization import constant
 from toolkit.networks.swin import SwinBlock
 
-DOMAIN = "toolkit"
+DOMAIN = "toolkit_marks"
 SWIN, PICK, STACK = "SwinBlocks", "PickGroup", "StackGroups"
 
 
