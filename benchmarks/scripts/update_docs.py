@@ -11,71 +11,81 @@ import msgspec
 
 import toolkit
 from toolkit.bench.markup import Column, Table, markdown_grid
-from toolkit.bench.tables import OVER_ANY, OVER_FP32, fastest, model_tables, suite_tables
-from toolkit.networks import NETWORKS
+from toolkit.bench.tables import OVER_ANY, fastest, model_tables, suite_tables, timed
 from toolkit.reporting.evidence import Report
 from toolkit.reporting.page import figure
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks/results"
 MARKED = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-PATHS = {"Plain fp32": "plain fp32", "Plain bf16": "plain bf16", "Ours fp32": "ours fp32"}
-PATHS["Ours, auto"] = "ours auto 1"
 
 
 def models(pattern):
     return [m for file in sorted(RESULTS.glob(pattern)) for m in toolkit.read_results(file).models]
 
 
-def headline():
-    def cell(case):
-        error = "under 0.001" if case.error_rms_hu < 0.001 else f"{case.error_rms_hu:.2g}"
-        return f"{case.median_ms:.0f} ms, {error} HU"
+def default(model):
+    """What a user gets without options."""
+    return fastest(model, "ours int16") or fastest(model, "ours fp32")
 
-    headings = "Plain OpenVINO", "The same in bf16", "toolkit", "With --precision auto"
+
+def plain(model):
+    return min((c for c in timed(model) if c.variant == "plain"), key=lambda case: case.median_ms)
+
+
+def headline():
     return [
-        {Column("Model"): model.model}
-        | {
-            Column(h): cell(fastest(model, p))
-            for h, p in zip(headings, PATHS.values(), strict=True)
+        {
+            Column("Model"): model.model,
+            Column("Fastest plain export", "{:,.0f} ms"): plain(model).median_ms,
+            Column("toolkit", "{:,.0f} ms"): default(model).median_ms,
+            Column("Speed-up", "{:.1f}x"): default(model).speedup_any,
+            Column("Precision"): default(model).precision,
+            Column(
+                "Largest error"
+            ): f"{default(model).error_max_hu:.1g} {model.unit or 'of the range'}",
         }
-        for model in models("ct-512-cpu.json")
+        for model in models("shipped-512-cpu.json")
+        if model.unit
     ]
 
 
-def ct_models():
+def shipped():
     return [
-        {Column("Model"): model.model} | row
-        for model in models("ct-512-cpu.json")
+        {Column("Model"): model.model}
+        | {Column(c.heading.replace(" HU", " error"), c.form): value for c, value in row.items()}
+        for model in models("shipped-512-cpu.json")
         for row in model_tables(model)[0].rows
     ]
 
 
 def summary(model):
-    paths = PATHS | ({} if model.unit else {"Ours, auto": "ours auto 0.001"})
-    cases = {heading: fastest(model, path) for heading, path in paths.items()}
-    plain, _, ours, auto = cases.values()
-    return {Column(heading, "{:,.0f}"): case.median_ms for heading, case in cases.items()} | {
-        Column("fp32 over plain", OVER_FP32.form): ours.speedup,
-        Column("auto over plain fp32", OVER_FP32.form): auto.speedup,
-        Column("auto over any plain", OVER_ANY.form): auto.speedup_any,
-        Column("Plain MiB", "{:,.0f}"): plain.peak_mib,
-        Column("Ours fp32 MiB", "{:,.0f}"): ours.peak_mib,
+    ours = default(model)
+    return {
+        Column("Plain ms", "{:,.1f}"): plain(model).median_ms,
+        Column("Ours ms", "{:,.1f}"): ours.median_ms,
+        Column("Speed-up", OVER_ANY.form): ours.speedup_any,
+        Column("Runs on"): f"{ours.runtime}, {ours.precision}",
+        Column("Speed-up in fp32", OVER_ANY.form): fastest(model, "ours fp32").speedup_any,
+        Column("Plain MiB", "{:,.0f}"): plain(model).peak_mib,
+        Column("Ours MiB", "{:,.0f}"): ours.peak_mib,
     }
 
 
 def sizes():
-    found = sorted(models("ct-dfds-*-cpu.json"), key=lambda model: model.size)
-    return [{Column("Size"): "{}x{}".format(*model.size)} | summary(model) for model in found]
+    found = sorted(models("sizes-cpu/*.json"), key=lambda model: (model.model, model.size))
+    return [
+        {Column("Model"): model.model, Column("Size"): "{}x{}".format(*model.size)} | summary(model)
+        for model in found
+    ]
 
 
 def networks():
-    found = {model.network: model for model in models("networks-512-cpu/*.json")}
     return [
-        {Column("Network"): name, Column("GMACs", "{:.1f}"): found[name].counts.macs / 1e9}
-        | summary(found[name])
-        for name in NETWORKS
-        if name in found
+        {Column("Network"): file.stem, Column("GMACs", "{:.1f}"): model.counts.macs / 1e9}
+        | summary(model)
+        for file in sorted(RESULTS.glob("networks-512-cpu/*.json"))
+        for model in toolkit.read_results(file).models
     ]
 
 
@@ -90,8 +100,8 @@ def speed(*names):
     rows = {}
     for name in names:
         _, (size, time) = suite("speed-cpu.json", name)
-        for counted, timed in zip(size.rows, time.rows, strict=True):
-            rows.setdefault(tuple(timed.values())[2:4], counted | timed)
+        for counted, times in zip(size.rows, time.rows, strict=True):
+            rows.setdefault(tuple(times.values())[2:4], counted | times)
     return list(rows.values())
 
 
@@ -122,7 +132,7 @@ def reports(*names):
     return list(rows.values())
 
 
-TABLES = {f.__name__: f for f in (headline, ct_models, sizes, networks, speed, quality, reports)}
+TABLES = {f.__name__: f for f in (headline, shipped, sizes, networks, speed, quality, reports)}
 
 
 def filled(found):

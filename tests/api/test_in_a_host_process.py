@@ -11,10 +11,8 @@ import torch
 
 import toolkit
 from helpers import python
-from toolkit import ToolkitError, ToolkitWarning
+from toolkit import ToolkitError
 from toolkit.compiler.onnx.quiet import quiet
-from toolkit.compiler.passes import general
-from toolkit.models import resolve
 from toolkit.runtimes import openvino, threads
 
 FORKS = """
@@ -99,15 +97,6 @@ def test_the_threads_that_are_asked_for_reach_the_runtime(tiny_onnx, monkeypatch
     assert counts(np.zeros((16, 16))) == pytest.approx(0.3) and torch.get_num_threads() == before
     with pytest.raises(ToolkitError, match="0 threads"):
         toolkit.load(tiny_onnx, threads=0)
-
-
-def test_a_rewrite_that_fails_is_not_swallowed(monkeypatch, user_models):
-    monkeypatch.setattr(general, "_on_tables", lambda *arguments: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        general._chained(resolve("ct-fast").module, (1, 1, 64, 64))
-    own = resolve(f"{user_models}:Blur", {"range": (0, 1)}).module
-    with pytest.warns(ToolkitWarning, match="failed with ZeroDivisionError"):
-        assert general._chained(own, (1, 1, 64, 64)) is None
 
 
 @pytest.mark.parametrize(

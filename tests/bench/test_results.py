@@ -106,12 +106,10 @@ def test_only_a_change_beyond_the_noise_is_flagged(old, variant, factors, verdic
 def test_real_runs_of_the_same_code_on_different_occasions_show_no_regression():
     suites = toolkit.read_results(ROOT / "benchmarks/results/speed-cpu.json").suites
     (later,) = (suite.models for suite in suites if suite.name == "waveletdfds-5")
-    for model in later[:-1]:
-        old = toolkit.read_results(
-            ROOT / f"benchmarks/results/networks-512-cpu/{model.network}.json"
-        )
-        new = replace(old, models=[replace(model, model=model.network)])
-        assert not toolkit.compare_results(old, new).regressions
+    old = toolkit.read_results(Path(__file__).with_name("another_occasion.json"))
+    new = replace(old, models=[replace(model, model=model.network) for model in later[:-1]])
+    comparison = toolkit.compare_results(old, new)
+    assert comparison.changes and not comparison.regressions
 
 
 def test_a_case_that_now_fails_is_a_regression_and_the_command_exits_1(old, tmp_path):

@@ -47,6 +47,7 @@ class Everything(nn.Module):
 
     def forward(self, image):
         skip = self.head(F.pixel_unshuffle(image, 2))
+        skip = skip.unflatten(1, (3, 4)).transpose(1, 2).flatten(1, 2)
         a, b = self.down(skip).chunk(2, 1)
         x = self.mix((a * b).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         x = x * self.excite(x).sigmoid()[..., None, None]
@@ -147,7 +148,7 @@ def test_crops_and_pads_in_any_order(seed):
         (make_node("Concat", ["x", "x"], ["y"], axis=2), 0, "does not act along the channels"),
         (make_node("MatMul", ["x", "c"], ["y"]), np.eye(4), "does not act along the channels"),
         (make_node("Transpose", ["x"], ["y"], perm=[0, 1, 3, 2]), 0, "not in the order NCHW"),
-        (make_node("Reshape", ["x", "c"], ["y"]), [4, 2, 2, 16], "splits an axis"),
+        (make_node("Reshape", ["x", "c"], ["y"]), [4, 2, 2, 16], "not a feature map"),
         (make_node("MaxPool", ["x"], ["y"], kernel_shape=[3, 3], ceil_mode=1), 0, "sets ceil_mode"),
         (make_node("Cast", ["x"], ["y"], to=onnx.TensorProto.INT32), 0, "another type"),
     ],

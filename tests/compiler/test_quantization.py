@@ -19,7 +19,6 @@ from toolkit.runtimes.torch import Eager
 from toolkit.simulation.scenes import scene
 from toolkit.spec import Budget, Reduction
 
-MERGED = ("head", "stages.0.convs.0.conv1", "tail")
 IMAGE = scene((2, 1, 100, 150), 1)
 
 
@@ -74,7 +73,7 @@ def test_a_graph_errs_as_much_as_its_simulation_in_pytorch(network, size, precis
 )
 def test_the_cpu_rewrites_keep_a_mix_and_its_error(arguments, precision, keep):
     model = contract(tiny_network(**arguments))
-    mix = mix_for(model, precision, for_cpu=True, keep=(*MERGED, *keep))
+    mix = mix_for(model, precision, for_cpu=True, keep=("head", "tail", *keep))
     expected = Eager(model).run(IMAGE)
     predicted = Eager(rewrite(model, None, for_cpu=True, qconfig=mix)).run(IMAGE) - expected
     for run in cpu_runners(*exported(model, mix, (100, 150), for_cpu=True)).values():
@@ -89,9 +88,7 @@ def test_openvino_really_multiplies_the_reduced_layers_in_int8(monkeypatch):
         openvino, "_compile", lambda *a: compiled.append(compile_graph(*a)) or compiled[-1]
     )
     model = contract(tiny_network(width=16))
-    graph, spec = exported(
-        model, mix_for(model, "int8", for_cpu=True, keep=MERGED), (100, 150), for_cpu=True
-    )
+    graph, spec = exported(model, mix_for(model, "int8", for_cpu=True), (100, 150), for_cpu=True)
     openvino.start(graph, spec, IMAGE.shape, "cpu")
     facts = [op.get_rt_info() for each in compiled for op in each.get_runtime_model().get_ops()]
     products = [

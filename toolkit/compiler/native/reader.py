@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from toolkit.compiler.native import graph
 from toolkit.compiler.native.axes import Tensor
 from toolkit.compiler.native.graph import Array, Extent, Node
 from toolkit.compiler.native.operators import OPERATORS, swin_blocks
+from toolkit.compiler.native.shuffles import MOVES, Shuffled
 from toolkit.errors import NotCovered, first_line
 from toolkit.spec import Shape
 
@@ -51,7 +53,7 @@ def read(model: onnx.ModelProto, shape: Shape) -> Node:
         values.update(zip(node.output, outputs, strict=False))
     output = values[model.graph.output[0].name]
     if not isinstance(output, Tensor):
-        raise NotCovered("its output does not depend on the image")
+        raise NotCovered("its output is not a feature map")
     return graph.pointwise("Identity", output.as_("nchw"))
 
 
@@ -79,13 +81,31 @@ def _apply(node: onnx.NodeProto, inputs: list[Any], opsets: dict[str, int]) -> l
         return [swin_blocks(*inputs, window=mark.window, shifts=mark.shifts, eps=mark.eps)]
     if node.domain or any(a.type == a.GRAPH for a in node.attribute):
         raise NotCovered
-    if not any(isinstance(x, Tensor) for x in inputs):
-        from onnx.reference import ReferenceEvaluator  # It is slow to import, and seldom needed.
+    if not any(isinstance(x, Tensor | Shuffled) for x in inputs):
+        return _evaluate(node, inputs, opsets)
+    first, *others = inputs
+    if isinstance(first, Shuffled) and node.op_type == "Shape":
+        return _evaluate(node, [first.places], opsets)
+    if node.op_type not in MOVES or any(isinstance(x, Tensor | Shuffled) for x in others):
+        return _translate(node, inputs)
+    with suppress(NotCovered):
+        return _translate(node, inputs)
+    source, places = first if isinstance(first, Shuffled) else Shuffled.of(first)
+    return [Shuffled(source, *_evaluate(node, [places, *others], opsets)).recognised()]
 
-        feeds = dict(zip(node.input, inputs, strict=True))
-        return list(ReferenceEvaluator(node, opsets=opsets).run(None, feeds))
+
+def _evaluate(node: onnx.NodeProto, inputs: list[Any], opsets: dict[str, int]) -> list[Any]:
+    from onnx.reference import ReferenceEvaluator  # It is slow to import, and not always needed.
+
+    feeds = dict(zip(node.input, inputs, strict=True))
+    return list(ReferenceEvaluator(node, opsets=opsets).run(None, feeds))
+
+
+def _translate(node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
     if (operator := OPERATORS.get(node.op_type)) is None:
         raise NotCovered
+    if any(isinstance(x, Shuffled) for x in inputs):
+        raise NotCovered("its input is no longer a feature map")
     attributes = {each.name: _value(each) for each in node.attribute}
     attributes = {name: x for name, x in attributes.items() if NEUTRAL.get(name) != x}
     _check_call(operator, inputs, attributes)

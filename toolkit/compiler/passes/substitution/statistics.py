@@ -5,6 +5,7 @@ Runtimes add up a whole image in one fp32 total, which can be several HU off at 
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from toolkit.compiler.passes.analysis import Call, is_plain
@@ -16,14 +17,19 @@ def substitute(norm: Any, call: Call) -> nn.Module | None:
     if len(shape) != 4:
         return None
     if is_plain(norm, nn.InstanceNorm2d) and not norm.track_running_stats:
-        return _RowByRow(norm, shape[1])
-    return _RowByRow(norm, norm.num_groups) if is_plain(norm, nn.GroupNorm) else None
+        return _RowByRow(norm, shape[1], 1)
+    if is_plain(norm, nn.GroupNorm):
+        return _RowByRow(norm, norm.num_groups, shape[1] // norm.num_groups)
+    return None
 
 
 class _RowByRow(nn.Module):
-    def __init__(self, norm: Any, groups: int) -> None:
+    def __init__(self, norm: Any, groups: int, size: int) -> None:
         super().__init__()
-        self.groups, self.eps = groups, norm.eps
+        self.eps, self.averaging = norm.eps, None
+        if size > 1:
+            group = torch.arange(groups * size) // size
+            self.averaging = constant((group[:, None] == group)[..., None, None] / size)
         self.weight, self.bias = (
             None if each is None else constant(each[:, None, None])
             for each in (norm.weight, norm.bias)
@@ -43,8 +49,4 @@ class _RowByRow(nn.Module):
         return self._of_groups((x.sum(2, keepdim=True) / x.shape[2]).mean(3, keepdim=True))
 
     def _of_groups(self, means: Tensor) -> Tensor:
-        if self.groups == means.shape[1]:
-            return means
-        grouped = means.unflatten(1, (self.groups, -1))
-        out: Tensor = grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
-        return out
+        return means if self.averaging is None else nn.functional.conv2d(means, self.averaging)
