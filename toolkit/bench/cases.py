@@ -28,7 +28,7 @@ def list_cases(
                 cases += _native(model, ours, requests, only)
                 continue
             # Native code has no plain form, so it is set beside the plain exports.
-            rival = only == NATIVE and runtimes.RUNTIMES[runtime].loads == "onnx"
+            rival = (only, device, runtimes.RUNTIMES[runtime].loads) == (NATIVE, "cpu", "onnx")
             if model.kind == "module" and (rival or only in (None, runtime)):
                 cases += _baselines(ours)
             if only in (None, runtime):

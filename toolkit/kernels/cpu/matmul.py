@@ -91,7 +91,8 @@ def product(
     """
     totals = [[Variable(value) for value in row] for row in start]
     lanes, element = isa().lanes, start[0][0].element
-    for first, count in chunks(words, UNROLL):
+    # Where rows overlap, LLVM would keep the numbers that they share, and run out of registers.
+    for first, count in chunks(words, 1 if strides[0] == strides[1] else UNROLL):
         left, right = numbers + first * strides[1], vectors + first * stride
         for k in range(count):
             places = range(k * stride, k * stride + len(start[0]) * lanes, lanes)
