@@ -166,7 +166,8 @@ class _Denoising:
                 try:
                     runtime = self.runtime
                     if key[1]:
-                        model, runtime = any_size(model, progress), runtime or PORTABLE
+                        model = any_size(model, progress) if model.kind == "module" else model
+                        runtime = runtime or PORTABLE
                     denoisers[key] = Denoiser(
                         model, runtime, self.device, progress, self.request, self.threads
                     )
@@ -178,17 +179,15 @@ class _Denoising:
             return denoisers[key]
 
     def _takes_any_size(self, model: Model, stack: Stack) -> bool:
-        """In a folder of radiographs each has its own size, and would wait for its own graph."""
+        """In a folder of radiographs each has its own size, and would wait for its own code."""
         pixels = sum(math.prod(size) * count for size, count in stack.runs)
         usual = self.runtime in {None, *able("onnx", "cpu")} - {NATIVE} and self.device in (
             None,
             "cpu",
         )
-        built_in = model.kind == "module" and model.fingerprint and model.spec.size is None
+        dynamic = model.kind in ("module", "onnx") and model.fingerprint and not model.spec.size
         many = len(self.sizes[model.name]) > FEW_SIZES
-        return bool(
-            many and pixels < FEW_PIXELS and usual and built_in and not self.request.reduces
-        )
+        return bool(many and pixels < FEW_PIXELS and usual and dynamic and not self.request.reduces)
 
 
 def _check_suits(model: Model, stack: Stack) -> None:
