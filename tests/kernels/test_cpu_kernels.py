@@ -1,5 +1,6 @@
 """Each CPU kernel against PyTorch, on random shapes. `execute` runs them between guard pages."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +18,10 @@ from toolkit.compiler.native import graph, layers, reader
 from toolkit.compiler.native.driver import compile_graph
 from toolkit.compiler.native.lowering import Options
 from toolkit.compiler.passes import attention
+from toolkit.kernels.cpu.conv import Geometry
 from toolkit.kernels.cpu.elementwise import FUNCTIONS
+from toolkit.kernels.cpu.task import Result, compile_kernel
+from toolkit.kernels.cpu.winograd import WinogradConvolution
 from toolkit.networks.swin import SwinBlock
 from toolkit.runtimes import processor
 
@@ -263,6 +267,18 @@ def test_every_kernel_compiles_for_avx512(tiny_onnx):
         options = Options(processor.AVX512, True, True)
         program, reduced = compile_graph(reader.read(model, shape), options, 2)
         assert reduced and b"avx512" in program
+
+
+@pytest.mark.skipif(not shutil.which("objdump"), reason="binutils are not installed")
+def test_avx512_multiplies_and_adds_int16_in_one_instruction(tmp_path):
+    kernel = WinogradConvolution(
+        Geometry((64,), 64, (3, 3), (1, 1), (1, 1)), 1, (4, 4), 24, True, 2, (Result(),)
+    )
+    (path := tmp_path / "kernel.o").write_bytes(
+        compile_kernel(kernel, processor.AVX512).object_file
+    )
+    listing = subprocess.check_output(["objdump", "-d", path], text=True)
+    assert "vpdpwssd" in listing and "vpmaddwd" not in listing
 
 
 @pytest.mark.parametrize("fault", ["layout.right -= 1", "layout.spare = 0"])

@@ -74,7 +74,8 @@ def int8_gain() -> float:
 def target_machine(isa: InstructionSet) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    features = ",".join(f"+{feature}" for feature in isa.features)
+    # Without this tuning, LLVM splits every second vpdpwssd into a product and a sum.
+    features = ",".join(f"+{feature}" for feature in (*isa.features, "fast-dpwssd"))
     # Loading may put code and its constants gigabytes apart, so addresses have all 64 bits.
     return llvm.Target.from_default_triple().create_target_machine(
         isa.level, features, opt=2, reloc="static", codemodel="large"
