@@ -97,8 +97,9 @@ def test_openvino_really_multiplies_the_reduced_layers_in_int8(monkeypatch):
         if fact["layerType"].astype(str).startswith(("Convolution", "FullyConnected", "MatMul"))
         and fact["runtimePrecision"].astype(str) in ("i8", "u8")
     ]
-    # In each stage two convolutions, the fusion, and six products in each of two blocks.
-    assert len(products) >= 3 * (2 + 1 + 2 * 6) - 1
+    # In each stage two convolutions, the fusion, and six products for each set of windows: those
+    # of the first block, and the masked and the unmasked ones of the second.
+    assert len(products) == 3 * (2 + 1 + 3 * 6)
 
 
 def test_int8_for_any_device_is_symmetric_and_cannot_overflow_a_cpu_without_vnni():

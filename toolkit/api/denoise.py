@@ -181,10 +181,8 @@ class _Denoising:
     def _takes_any_size(self, model: Model, stack: Stack) -> bool:
         """In a folder of radiographs each has its own size, and would wait for its own code."""
         pixels = sum(math.prod(size) * count for size, count in stack.runs)
-        usual = self.runtime in {None, *able("onnx", "cpu")} - {NATIVE} and self.device in (
-            None,
-            "cpu",
-        )
+        on_graph = self.runtime in (None, *able("onnx", "cpu")) and self.runtime != NATIVE
+        usual = on_graph and self.device in (None, "cpu")
         dynamic = model.kind in ("module", "onnx") and model.fingerprint and not model.spec.size
         many = len(self.sizes[model.name]) > FEW_SIZES
         return bool(many and pixels < FEW_PIXELS and usual and dynamic and not self.request.reduces)

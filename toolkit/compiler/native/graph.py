@@ -28,11 +28,11 @@ class Node:
     inputs: tuple["Node", ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Constant(Node):
     """One number, or one for each channel."""
 
-    values: Array = None  # type: ignore[assignment]
+    values: Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -113,7 +113,7 @@ def in_order(output: Node) -> list[Node]:
 
 def constant(values: Array | float) -> Constant:
     array = np.asarray(values, np.float32).ravel()
-    return Constant(Extent(1, 1, len(array)), (), array)
+    return Constant(Extent(1, 1, len(array)), values=array)
 
 
 def pointwise(function: str, *operands: Node | Array | float) -> Node:

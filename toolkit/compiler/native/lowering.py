@@ -136,10 +136,8 @@ def _elementwise(group: Group, isa: InstructionSet) -> Step:
 
 def _resampling(node: graph.Resample, group: Group) -> Step:
     (source,), channels, taps = node.inputs, node.shape.channels, node.rows.sources.shape[1]
-    skips, words = (
-        np.repeat(node.skips, taps) if np.ndim(node.skips) else 0,
-        math.prod(source.shape[1:]),
-    )
+    skips = np.repeat(node.skips, taps) if np.ndim(node.skips) else 0
+    words = math.prod(source.shape[1:])
     read = Read(source, node.rows.sources.ravel(), skips * channels, words, taps, taps)
     places = (node.columns.sources * channels).astype(np.int32)
     weights = [w.astype("f4") for w in (node.columns.weights, node.rows.weights) if w is not None]
@@ -195,7 +193,8 @@ def _convolution(node: graph.Conv, group: Group, options: Options) -> Step:
         depth = inputs // groups
         sizes = (n for n in range(SEGMENT, SEGMENT // 3, -2) if depth % n == 0)
         kernel = replace(kernel, int16=True, segments=depth // next(sizes, depth))
-    gains = kernel.int16 or groups > 1 if pointwise else options.winograd
+    # A 1x1 convolution has no products to save, and gains only from int16 or from its groups.
+    gains = (kernel.int16 or groups > 1) if pointwise else options.winograd
     if not gains or narrowest < FEWEST_FOR_WINOGRAD:
         return _direct_convolution(node, group, options.isa)
     parts = np.split(node.weight, groups)

@@ -60,7 +60,6 @@ class Value:
     __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", True)
     __floordiv__, __mod__ = _operator("", "udiv"), _operator("", "urem")
     __lshift__, __and__ = _operator("", "shl"), _operator("", "and_")
-    __or__ = _operator("", "or_")
 
     def compare(self, test: str, other: Number) -> "Value":
         """No test holds for NaN."""
